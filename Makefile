@@ -7,7 +7,7 @@ CORE = $(addprefix tests/test_,model_cases.py pipeline_cases.py masks.py product
 	checkpoints.py collectives.py backend.py)
 
 .PHONY: demo test lint test-examples test-installs test-torchrec test-xla test-torch-2.9 \
-	test-torch-2.16 bench bench-all bench-torchrec
+	test-torch-2.16 bench bench-all bench-torchrec test-gpu bench-gpu
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,13 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For a GPU host, with the Python that it has. Nothing is installed or fetched.
+test-gpu:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -q -ra -p no:cacheprovider tests/gpu --nccl $(FLAGS)
+
+bench-gpu:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) benchmarks/gpu.py $(FLAGS)
 
 test-examples test-installs: test-%: .venv/ready
 	$(BIN)/pytest -q tests/ecosystem/test_$*.py

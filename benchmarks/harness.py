@@ -151,11 +151,13 @@ class Report:
     """Collects figures beside their targets."""
 
     def __init__(self, description, parts=()):
-        parser = argparse.ArgumentParser(description=description)
-        parser.add_argument(
-            "--workload", nargs="+", default=["small", "smol"], choices=["small", "smol"]
-        )
-        parser.add_argument("--link", nargs="+", default=LINKS, choices=LINKS)
+        """In place of a description, a script with flags of its own gives its parser."""
+        parser = description
+        if isinstance(description, str):
+            parser = argparse.ArgumentParser(description=description)
+            workloads = ["small", "smol"]
+            parser.add_argument("--workload", nargs="+", default=workloads, choices=workloads)
+            parser.add_argument("--link", nargs="+", default=LINKS, choices=LINKS)
         if parts:
             parser.add_argument("--part", nargs="+", default=parts, choices=parts)
         self.options = parser.parse_args()
@@ -193,9 +195,9 @@ class Report:
         self.rows.append((name, f"{value:.3g}", target, "met" if met else "MISSED"))
         print(*self.rows[-1], sep="  ", flush=True)
 
-    def finish(self):
+    def finish(self, judged=True):
         print(f"\n{table(('figure', 'measured', 'target', ''), self.rows)}")
-        sys.exit(any(row[-1] == "MISSED" for row in self.rows))
+        sys.exit(judged and any(row[-1] == "MISSED" for row in self.rows))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """Running the command and the examples as a user would."""
 
+import contextlib
 import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from ranks import free_port
+from ranks import environment_of, free_port
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SHARDWEAVE = [sys.executable, "-m", "shardweave"]
@@ -24,6 +26,28 @@ def execute(*words, status=0):
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def execute_ranks(size, *words, changes=lambda rank: {}):
+    """Each rank's exit status and output. `changes` sets its variables, or with None unsets them."""
+    port = free_port()
+    with contextlib.ExitStack() as stack:
+        started = []
+        for rank in range(size):
+            told = environment() | {"LOCAL_RANK": str(rank)} | environment_of(rank, size, port)
+            told = {
+                key: value for key, value in (told | changes(rank)).items() if value is not None
+            }
+            log = stack.enter_context(tempfile.TemporaryFile("w+"))
+            process = subprocess.Popen(list(map(str, words)), env=told, stdout=log, stderr=log)
+            stack.callback(process.kill)
+            started.append((process, log))
+        outcomes = []
+        for process, log in started:
+            status = process.wait(200)
+            log.seek(0)
+            outcomes.append((status, log.read()))
+        return outcomes
 
 
 def example_learns(name, *arguments, ranks=2):

@@ -1,24 +1,47 @@
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
 import ranks
-from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # The tests for a GPU host do without it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--nccl", action="store_true", help="Run tests/gpu on GPUs, not on a stand-in."
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_ranks(tmp_path_factory):
     os.environ["SHARDWEAVE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # For the server that forks ranks.
+    paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, paths)
+    )  # For the server that forks ranks.
     os.environ["OMP_NUM_THREADS"] = "1"
     yield
     ranks.close_all()
+
+
+@pytest.fixture(params=["gloo", "strict"])
+def both_backends(request, monkeypatch):
+    """Run the test's ranks once on gloo, and once under NCCL's rules."""
+    monkeypatch.setattr(ranks, "backend", request.param)
+
+
+@pytest.fixture
+def strict_backend(monkeypatch):
+    monkeypatch.setattr(ranks, "backend", "strict")

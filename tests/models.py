@@ -76,26 +76,21 @@ def _text(rows, seed=0):
 _SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4}
 
 
-def decoder(depth=3):
+def decoder(depth=3, **changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"num_hidden_layers": depth, "num_key_value_heads": 2, **_SIZES}
-    config = LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **sizes)
+    sizes = {"num_hidden_layers": depth, "num_key_value_heads": 2, "vocab_size": VOCABULARY}
+    config = LlamaConfig(tie_word_embeddings=True, **sizes | _SIZES | changes)
     return LlamaForCausalLM(config), own_loss, _text
 
 
-def gpt2():
+def gpt2(dropout=0.0):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    still = {
-        "resid_pdrop": 0,
-        "embd_pdrop": 0,
-        "attn_pdrop": 0,
-        "bos_token_id": 0,
-        "eos_token_id": 0,
-    }
+    settings = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
+    settings |= {"bos_token_id": 0, "eos_token_id": 0}
     config = GPT2Config(
-        vocab_size=VOCABULARY, n_embd=16, n_layer=2, n_head=2, n_positions=16, **still
+        vocab_size=VOCABULARY, n_embd=16, n_layer=2, n_head=2, n_positions=16, **settings
     )
     return GPT2LMHeadModel(config), own_loss, _text
 

@@ -1,4 +1,4 @@
-"""Runs test bodies on real gloo ranks, which stay alive between tests."""
+"""Runs test bodies on real ranks, which stay alive between tests."""
 
 import functools
 import importlib
@@ -10,11 +10,13 @@ import traceback
 import warnings
 from multiprocessing.connection import wait
 
+import strict
 import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["preload"])
 _pools = {}
+backend = "gloo"  # Or "strict" or "nccl". A fixture sets it, and each job carries it to the ranks.
 
 
 def free_port():
@@ -27,11 +29,32 @@ def rank():
     return int(os.environ["RANK"])
 
 
+def environment_of(index, size, port):
+    """What a launcher would tell a rank."""
+    told = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(size),
+        "RANK": str(index),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SHARDWEAVE_CACHE": os.environ["SHARDWEAVE_CACHE"],
+    }
+    if backend == "nccl":
+        gpus = torch.cuda.device_count()
+        told |= {"LOCAL_RANK": str(index % gpus), "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN"}
+        if size > gpus:  # NCCL lets ranks share a GPU only if it takes them for different hosts.
+            told |= {"NCCL_HOSTID": f"rank{index}", "NCCL_NET": "Socket", "NCCL_MAX_CTAS": "2"}
+            told |= {"NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_MNNVL_ENABLE": "0"}
+    return told
+
+
 def _serve(environment, pipe):
+    global backend
     os.environ.update(environment)
     torch.set_num_threads(1)
     while job := pipe.recv():
-        module, name, kwargs = job
+        module, name, kwargs, backend = job
+        strict.use(backend)
         function = getattr(importlib.import_module(module), name)
         torch.manual_seed(0)
         try:
@@ -47,17 +70,15 @@ def _serve(environment, pipe):
 
 class Pool:
     def __init__(self, size):
-        common = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free_port()),
-            "WORLD_SIZE": str(size),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "SHARDWEAVE_CACHE": os.environ["SHARDWEAVE_CACHE"],
-        }
+        port = free_port()
+        # A fork cannot use CUDA if any import before it has looked for a GPU.
+        context = multiprocessing.get_context("spawn") if backend == "nccl" else _CONTEXT
         self.pipes, self.processes = [], []
         for index in range(size):
-            ours, theirs = _CONTEXT.Pipe()
-            process = _CONTEXT.Process(target=_serve, args=({**common, "RANK": str(index)}, theirs))
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(environment_of(index, size, port), theirs)
+            )
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -66,7 +87,7 @@ class Pool:
     def outcomes(self, function, kwargs, seconds=240, after_failure=240):
         """For each rank (True, result), (False, traceback), or None if it died or hung."""
         for pipe in self.pipes:
-            pipe.send((function.__module__, function.__name__, kwargs))
+            pipe.send((function.__module__, function.__name__, kwargs, backend))
         outcomes, waiting = [None] * len(self.pipes), list(self.pipes)
         deadline = time.monotonic() + seconds
         while waiting and (ready := wait(waiting, max(0, deadline - time.monotonic()))):
@@ -106,6 +127,13 @@ def run_fresh(size, function, seconds=60, after_failure=240, **kwargs):
         return pool.outcomes(function, kwargs, seconds, after_failure)
     finally:
         pool.close()
+
+
+def errors_of(size, function, **kwargs):
+    """Each rank's last line of traceback onwards; None for one that is gone."""
+    outcomes = run_fresh(size, function, **kwargs)
+    assert not any(outcome and outcome[0] for outcome in outcomes), outcomes
+    return [outcome and outcome[1].rpartition("shardweave.errors.")[2] for outcome in outcomes]
 
 
 def on_ranks(size):

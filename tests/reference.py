@@ -79,10 +79,11 @@ class Twins:
         return optimizers[0]
 
     def check_state(self, **tolerances):
-        state, expected = sw.full_state_dict(self.model), self.reference.state_dict()
+        state = sw.full_state_dict(self.model)
+        expected = {name: tensor.cpu() for name, tensor in self.reference.state_dict().items()}
         assert list(state) == list(expected)
         assert all(type(tensor) is torch.Tensor for tensor in state.values())
-        close(state, dict(expected), **tolerances)
+        close(state, expected, **tolerances)
 
 
 def sgd(parameters):

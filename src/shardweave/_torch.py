@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._triton import has_triton
 
 __all__ = [
     "FakeTensor",
@@ -22,6 +24,7 @@ __all__ = [
     "OpOverload",
     "Store",
     "TorchDispatchMode",
+    "has_triton",
     "pytree",
     "without_dispatch_modes",
 ]
@@ -42,6 +45,33 @@ def new_backend(store: Store, rank: int, size: int, kind: str, timeout: timedelt
     """A communicator of our own. Unlike `new_group`, it involves only its members."""
     backend: Any = dist.ProcessGroupNCCL if kind == "nccl" else dist.ProcessGroupGloo
     return backend(store, rank, size, timeout)
+
+
+def new_fake_backend(rank: int, size: int) -> Any:
+    fake: Any = torch._C._distributed_c10d.FakeProcessGroup
+    return getattr(fake, "_create_internal", fake)(rank, size)
+
+
+def torchs_backends(device: torch.device) -> list[Any]:
+    """The communicators of torch's own process groups for this device."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_names)
+    kind = torch.device(device.type)
+    return [group._get_backend(kind) for group in groups if kind in group._device_types]
+
+
+def has_failed(backend: Any) -> bool:
+    """Whether NCCL has reported an error. Its kernels then spin until they are aborted."""
+    return bool(int(backend.get_error()))
+
+
+def coalesced(backend: Any, starts: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Start several native collectives as one kernel, and return the works to wait for."""
+    if len(starts) < 2:
+        return [start() for start in starts]
+    backend._start_coalescing()
+    for start in starts:
+        start()
+    return [backend._end_coalescing()]
 
 
 def all_gather(backend: Any, whole: torch.Tensor, part: torch.Tensor) -> Any:
@@ -75,7 +105,18 @@ collectives: Any = torch.ops._c10d_functional
 
 # Tensors and modules
 
-copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
+HAS_WIDENING_PRODUCTS = torch.__version__ >= "2.11"  # `addmm(out_dtype=)`, on CUDA.
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """One call for each pair of dtypes: before 2.11, CUDA's took the first target's for all."""
+    groups = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        groups[target.dtype, source.dtype].append((target, source))
+    for pairs in groups.values():
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
 add_each: Callable[[list[torch.Tensor], list[torch.Tensor]], None] = torch._foreach_add_
 scale_each: Callable[[list[torch.Tensor], Any], None] = torch._foreach_mul_
 
@@ -136,6 +177,19 @@ def run_last_in_backward(node: Any) -> None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_under_modes(loss: torch.Tensor) -> None:
+    """As `loss.backward()`, which would switch off function modes for whatever it recomputes."""
+    torch.autograd.graph._engine_run_backward(
+        (loss,),
+        (torch.ones_like(loss),),
+        False,
+        False,
+        (),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
 
 
 def in_backward() -> bool:
@@ -260,19 +314,6 @@ def size_conditions(mode: FakeTensorMode) -> list[Any]:
 
 
 # Inductor
-
-
-def has_compiler(device: torch.device) -> bool:
-    if device.type == "cuda":
-        from torch.utils._triton import has_triton
-
-        return has_triton()
-    import os
-    import shutil
-
-    return any(
-        map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"])
-    )
 
 
 def compile_region(

@@ -1,14 +1,14 @@
 """Starting the ranks and laying them out."""
 
-import os
+import atexit
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardweave.allocator import keep_freed_pages
+from shardweave import _torch, devices, launch
+from shardweave.comm.endpoint import is_dry_run
 from shardweave.comm.fabric import Fabric
 from shardweave.comm.watchdog import DEFAULT_TIMEOUT, watchdog
 from shardweave.errors import UsageError
@@ -27,23 +27,28 @@ def init(
 ) -> DeviceMesh:
     """A mesh with the dimensions `pipeline`, `replicate` and `shard`. One may be -1: the rest.
 
-    Starts the process group from torchrun's variables, or reuses a running one; plain `python`
+    Starts the process group from torchrun's or Slurm's variables, or reuses a running one; plain `python`
     is one rank. A rank that keeps others waiting for `timeout` seconds is reported as stalled.
     """
     if timeout is not None and not timeout > 0:
         raise UsageError(f"timeout={timeout!r}: give a positive number of seconds.")
-    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    world = launch.world_size()
     layout = fit_layout(Layout(pipeline, replicate, shard), world)
-    target = _select_device(device)
+    asked = _checked_device(device)
     if timeout is not None:
         watchdog.timeout = timeout
+    limit = timedelta(seconds=max(watchdog.timeout, DEFAULT_TIMEOUT))
+    store, rank = launch.rendezvous(world, limit)
+    hardware = _select(asked, store, rank)
+    hardware.activate()
     if not dist.is_initialized():
-        _start_process_group(target, world)
-    if target.type == "cpu":
-        keep_freed_pages()
-    key = layout, target.type, id(dist.group.WORLD)
+        backend = hardware.process_group_backend
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=limit)
+        if hardware.is_asynchronous:
+            atexit.register(_end_process_group)
+    key = layout, asked.type, id(dist.group.WORLD)
     if key not in _meshes:
-        _meshes[key] = init_device_mesh(target.type, layout, mesh_dim_names=Layout._fields)
+        _meshes[key] = init_device_mesh(asked.type, layout, mesh_dim_names=Layout._fields)
     Fabric.of(_meshes[key])
     return _meshes[key]
 
@@ -66,7 +71,7 @@ def fit_layout(asked: Layout, world: int) -> Layout:
     return Layout(*(world // given if size == -1 else size for size in asked))
 
 
-def _select_device(asked: str | torch.device | None) -> torch.device:
+def _checked_device(asked: str | torch.device | None) -> torch.device:
     if asked is None:
         on_gloo_alone = dist.is_initialized() and dist.get_backend() == "gloo"
         asked = "cuda" if torch.cuda.is_available() and not on_gloo_alone else "cpu"
@@ -74,25 +79,21 @@ def _select_device(asked: str | torch.device | None) -> torch.device:
         raise UsageError(
             f"device={asked!r}: use 'cpu' or 'cuda'. For XLA, pass its mesh to shard()."
         )
-    device = torch.device(asked)
-    if device.type == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-        if index >= torch.cuda.device_count():
-            raise UsageError(
-                f"This rank needs GPU {index}, but the host has {torch.cuda.device_count()}. "
-                "Start at most one rank per GPU, or pass device='cpu'."
-            )
-        torch.cuda.set_device(index)
-    return device
+    return torch.device(asked)
 
 
-def _start_process_group(device: torch.device, world: int) -> None:
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    limit = timedelta(seconds=max(watchdog.timeout, DEFAULT_TIMEOUT))
-    store: Any = dist.HashStore()
-    rank = 0
-    if world > 1:
-        store, rank, _ = next(dist.rendezvous("env://", timeout=limit))
-        # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=limit)
+def _select(asked: torch.device, store: _torch.Store, rank: int) -> devices.Device:
+    if asked.type == "cpu" or (asked.index is None and is_dry_run()):
+        return devices.current(asked.type)
+    index = launch.gpu_index(store, rank) if asked.index is None else asked.index
+    if index >= torch.cuda.device_count():
+        raise UsageError(
+            f"This rank needs GPU {index}, but it sees {torch.cuda.device_count()}. "
+            "Start at most one rank per GPU, or pass device='cpu'."
+        )
+    return devices.of(torch.device("cuda", index))
+
+
+def _end_process_group() -> None:
+    if dist.is_initialized() and not watchdog.fault:
+        dist.destroy_process_group()

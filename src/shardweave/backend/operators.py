@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardweave import _torch
+from shardweave import _torch, devices
 from shardweave.comm import collectives
-from shardweave.comm.channel import Channel, Pending
+from shardweave.comm.channel import Channel
 from shardweave.comm.control import Control
+from shardweave.comm.endpoint import Matching, Pending, matching
 from shardweave.comm.packing import Split
 
 GATHER, SCATTER, SUM = "all_gather", "reduce_scatter", "all_reduce"
@@ -25,13 +26,13 @@ _library.define(
     "bool average, Tensor? after) -> Tensor[]"
 )
 
-_channels: dict[tuple[tuple[int, ...], torch.device], Channel] = {}
+_channels: dict[tuple[tuple[int, ...], devices.Device], Channel] = {}
 _started: dict[int, Pending[list[Tensor]]] = {}
 _tickets = itertools.count()
 
 
 def channel_of(group: str, device: torch.device) -> Channel:
-    key = tuple(_torch.group_ranks(group)), device
+    key = tuple(_torch.group_ranks(group)), devices.of(device)
     if key not in _channels:
         Control(key[0])  # For its lifeline, by which the watchdog tells that a member has died.
         _channels[key] = Channel("compiled", *key)
@@ -58,20 +59,21 @@ def _start(
 ) -> Tensor:
     channel, dtypes = channel_of(group, inputs[0].device), _dtypes(spelled)
     shapes = [tuple(tensor.shape) for tensor in inputs]
-    if kind == GATHER:
-        splits = [
-            Split(_result_shape(kind, shape, channel.size), 0, channel.size) for shape in shapes
-        ]
-        started = collectives.gather(channel, inputs, splits, dtypes, label)
-    elif kind == SCATTER:
-        splits = [Split(shape, 0, channel.size) for shape in shapes]
-        pieces, bucket = collectives.reduce_scatter(channel, inputs, splits, dtypes[0], label)
-        started = pieces.then(bucket.parts)
-    else:
-        started = collectives.all_reduce(channel, inputs, shapes, dtypes[0], label)
+    with matching([channel], Matching.LATER):
+        if kind == GATHER:
+            splits = [
+                Split(_result_shape(kind, shape, channel.size), 0, channel.size) for shape in shapes
+            ]
+            started = collectives.gather(channel, inputs, splits, dtypes, label)
+        elif kind == SCATTER:
+            splits = [Split(shape, 0, channel.size) for shape in shapes]
+            pieces, bucket = collectives.reduce_scatter(channel, inputs, splits, dtypes[0], label)
+            started = pieces.then(bucket.parts)
+        else:
+            started = collectives.all_reduce(channel, inputs, shapes, dtypes[0], label)
     ticket = next(_tickets)
     _started[ticket] = started
-    return torch.tensor(ticket)
+    return torch.tensor(ticket, device="cpu")
 
 
 def _finish(
@@ -84,6 +86,9 @@ def _finish(
     after: object,
 ) -> list[Tensor]:
     results = _started.pop(int(ticket)).wait()
+    if not _started:  # At the latest, when the graph ends.
+        for channel in _channels.values():
+            channel.match()
     if average:
         _torch.scale_each(results, 1 / ranks)
     return results
@@ -107,7 +112,7 @@ def _fake_finish(
 _library.impl("start", _start, "CompositeExplicitAutograd")
 _library.impl("finish", _finish, "CompositeExplicitAutograd")
 torch.library.register_fake(
-    "shardweave::start", lambda *_: torch.empty((), dtype=torch.long), lib=_library
+    "shardweave::start", lambda *_: torch.empty((), dtype=torch.long, device="cpu"), lib=_library
 )
 torch.library.register_fake("shardweave::finish", _fake_finish, lib=_library)
 

@@ -97,7 +97,7 @@ def _add(
         operators.finish, (start, inputs, dtypes, first.kind, first.ranks, first.average, None)
     )
     with first.result.fake_mode:  # type: ignore[attr-defined]
-        start.meta["val"] = torch.empty((), dtype=torch.long)
+        start.meta["val"] = torch.empty((), dtype=torch.long, device="cpu")
     start.meta["nbytes"] = bucket.nbytes
     finish.meta["val"] = results
     for index, member in enumerate(bucket.members):

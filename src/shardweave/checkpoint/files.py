@@ -158,7 +158,7 @@ class Checkpoint:
             and target.is_contiguous()
             and target.dtype == dtype
         )
-        rows = target if in_place else torch.empty(sizes, dtype=dtype)
+        rows = target if in_place else torch.empty(sizes, dtype=dtype, device="cpu")
         with (self.path / chunk["file"]).open("rb") as file:
             file.seek(chunk["start"] + skipped)
             if file.readinto(values.raw(rows)) != rows.nbytes:
@@ -170,7 +170,7 @@ class Checkpoint:
 
     def whole(self, key: str) -> Tensor:
         entry = self.tensors[key]
-        tensor = torch.empty(entry["shape"], dtype=values.dtype_named(entry["dtype"]))
+        tensor = torch.empty(entry["shape"], dtype=values.dtype_named(entry["dtype"]), device="cpu")
         for chunk in entry["chunks"]:
             box = tuple(
                 slice(start, start + size) for start, size in zip(chunk["offsets"], chunk["sizes"])

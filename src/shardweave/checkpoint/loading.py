@@ -40,7 +40,8 @@ def load(path: str | PathLike[str], model: nn.Module, optimizer: Any = None) -> 
         ]
         checkpoint.verify(control.index, ranks)
     control.agree(_OCCASION, {"the checkpoint": checkpoint.content["records"][0]})
-    with control.together(_OCCASION), torch.no_grad():
+    # DCP works out its offsets in tensors on the default device.
+    with control.together(_OCCASION), torch.no_grad(), torch.device("cpu"):
         saved_ranks = len(checkpoint.content["records"])
         record = checkpoint.record(control.index if ranks == saved_ranks else 0)
         _read(checkpoint, targets)
@@ -143,7 +144,7 @@ def _optimizer_state(
 def _empty_state(entry: Mapping[str, Any], parameter: Tensor, field: str) -> Tensor:
     shape, dtype = tuple(entry["shape"]), values.dtype_named(entry["dtype"])
     if not shape and (parameter.dim() or field == "step"):
-        return torch.empty((), dtype=dtype)
+        return torch.empty((), dtype=dtype, device="cpu")
     local = _torch.local_tensor(parameter)
     if shape == parameter.shape and dtype == parameter.dtype:
         return _torch.wrap_like(torch.empty_like(local, requires_grad=False), parameter)

@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.tensor import DTensor
@@ -18,6 +19,7 @@ from shardweave.checkpoint.state import State, control_of, random_state
 from shardweave.comm.control import Control
 from shardweave.comm.watchdog import GRACE, watchdog
 from shardweave.errors import CheckpointError
+from shardweave.sharding.state import shardings_in
 
 _OCCASION = "saving a checkpoint"
 _unfinished: list["Saving"] = []
@@ -40,8 +42,15 @@ def save(
     control, folder = control_of(model), Path(path)
     if len(set(control.share(_OCCASION, str(folder)))) > 1:
         raise CheckpointError("Ranks passed different paths to save(). Pass one and the same.")
+    for sharding in shardings_in(model):
+        if sharding.fabric.everyone.is_dry:
+            raise CheckpointError(
+                "Under torch's fake process group the weights mean nothing. Leave out save()."
+            )
+        sharding.fabric.require_sound(_OCCASION)
     generation = None
-    with control.together(_OCCASION):
+    # DCP works out its offsets in tensors on the default device.
+    with control.together(_OCCASION), torch.device("cpu"):
         part = _Part(State(model, optimizer), extra, copy=asynchronous)
         config = getattr(getattr(model, "config", None), "to_json_string", None)
         part.shared["config"] = config and {

@@ -80,6 +80,6 @@ def decode(data: Any) -> Any:
     if kind == "array":
         array = np.frombuffer(content, np.dtype(body[0])).reshape(body[1]).copy()
         return array[()] if body[3] else array
-    tensor = torch.empty(body[1], dtype=dtype_named(body[0]))
+    tensor = torch.empty(body[1], dtype=dtype_named(body[0]), device="cpu")
     raw(tensor)[:] = content
     return tensor

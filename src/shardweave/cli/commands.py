@@ -1,6 +1,5 @@
 """The commands and their flags."""
 
-import os
 import shutil
 from pathlib import Path
 from typing import Annotated, Any
@@ -49,7 +48,18 @@ def train(
     seed: Annotated[
         int, _flag("Seeds new weights, dropout and the data's order.", min=0, max=2**31)
     ] = 0,
-    bf16: Annotated[bool, _flag("Compute in bfloat16, on fp32 weights.")] = False,
+    bf16: Annotated[
+        bool | None,
+        _flag(
+            "Compute in bfloat16, on fp32 weights. Default: as the run began; a new one on GPUs."
+        ),
+    ] = None,
+    tf32: Annotated[
+        bool | None,
+        _flag(
+            "Let a GPU use TF32 in fp32 products. Default: as the run began; a new one with bf16."
+        ),
+    ] = None,
     lora_rank: Annotated[int, _flag("Train LoRA adapters of this rank only.", min=0)] = 0,
     ranks: Annotated[
         int | None, _flag("Local ranks to start. Default: one per GPU, or 2.", min=1)
@@ -76,13 +86,15 @@ def train(
     ] = 0,
     timeout: Annotated[float, _flag("Seconds after which a rank counts as stalled.", min=1)] = 1800,
 ) -> None:
-    """Train a causal language model, on local ranks or under torchrun."""
+    """Train a causal language model, on local ranks or under torchrun or srun."""
     settings = Settings(**{**locals(), "output": str(output)})
     for module in ("transformers", "datasets", "safetensors", "rich", "jinja2"):
         require(module, "train")
     if lora_rank:
         require("peft", "lora")
-    if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    from shardweave.launch import is_launched
+
+    if is_launched():
         from shardweave.cli.trainer import train_rank
 
         train_rank(settings, prepared=False)
@@ -90,6 +102,22 @@ def train(
         from shardweave.cli.launcher import launch
 
         raise typer.Exit(launch(settings))
+
+
+@app.command()
+def doctor(
+    folder: Annotated[Path, _flag("Where runs will be saved. All ranks must share it.")] = Path(),
+    device: Annotated[str | None, _flag("cpu or cuda. Default: GPUs where present.")] = None,
+    min_bandwidth: Annotated[
+        str | None, _flag("Fail if a link carries less each second, as in 10GB.")
+    ] = None,
+    timeout: Annotated[float, _flag("Seconds to wait for another rank.", min=1)] = 180,
+) -> None:
+    """Check devices, interfaces, links, the folder and a few steps. Run it as you would train."""
+    least_bandwidth = parse_bytes(min_bandwidth.removesuffix("/s")) if min_bandwidth else 0
+    from shardweave.cli.doctor import examine
+
+    raise typer.Exit(examine(folder, device, timeout, least_bandwidth))
 
 
 @app.command()

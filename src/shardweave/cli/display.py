@@ -1,27 +1,16 @@
 """What rank 0 shows: a progress bar on a terminal, and a line now and then in a log."""
 
 import contextlib
-import resource
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from shardweave.report.units import size
 
 _SECONDS_BETWEEN_LINES = 10
-
-
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
 
 
 class _Console(Console):

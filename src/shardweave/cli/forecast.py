@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardweave import devices
 from shardweave.cli import language
 from shardweave.comm.fabric import Fabric
 from shardweave.errors import UsageError
@@ -36,7 +37,8 @@ class _Imagined(Fabric):
 
     def __init__(self) -> None:
         self.layout, self.place = Layout(), Layout(0, 0, 0)
-        self.device, self.data_mesh, self.data_roles = torch.device("cpu"), None, []
+        self.hardware, self.device = devices.HOST, devices.HOST.place
+        self.data_mesh, self.data_roles = None, []
 
 
 def forecast(

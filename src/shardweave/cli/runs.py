@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from shardweave.cli.settings import Arithmetic
 from shardweave.errors import UsageError
 
 
@@ -49,6 +50,17 @@ class Run:
                 raise UsageError(
                     f"{self.folder} holds a different run, with {was}. {remedy}, or match it to resume."
                 )
+
+    def arithmetic(self) -> Arithmetic | None:
+        """What the run began with, or None if it is yet to begin. With no record, that was fp32."""
+        recorded = json.loads(self.description.read_text(encoding="utf-8")).get("arithmetic", {})
+        return None if recorded is None else Arithmetic(**recorded)
+
+    def begin_with(self, arithmetic: Arithmetic) -> None:
+        saved = json.loads(self.description.read_text(encoding="utf-8"))
+        write_whole(
+            self.description, json.dumps(saved | {"arithmetic": arithmetic._asdict()}, indent=2)
+        )
 
     def lock(self) -> IO[bytes]:
         """Held for as long as the result stays open."""

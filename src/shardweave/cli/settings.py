@@ -2,10 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardweave.errors import UsageError, suggest
 from shardweave.plan.machine import Layout, parse_bytes
 from shardweave.plan.workload import LEVELS
+
+
+class Arithmetic(NamedTuple):
+    bf16: bool = False
+    tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,7 @@ class Settings:
     weight_decay: float
     clip: float
     seed: int
-    bf16: bool
+    bf16: bool | None
     lora_rank: int
     ranks: int | None
     device: str | None
@@ -38,6 +44,7 @@ class Settings:
     keep: int
     max_restarts: int
     timeout: float
+    tf32: bool | None = None
 
     def __post_init__(self) -> None:
         if self.memory_budget:
@@ -56,6 +63,15 @@ class Settings:
     @property
     def parts(self) -> int:
         return self.microbatches or (2 * self.pipeline if self.pipeline > 1 else 1)
+
+    def arithmetic(self, began_with: Arithmetic | None, prefers_bf16: bool) -> Arithmetic:
+        """What the flags say; else what the run began with; else what suits the device."""
+        bf16 = began_with.bf16 if began_with else prefers_bf16
+        bf16 = bf16 if self.bf16 is None else self.bf16
+        tf32 = bf16 and (began_with.tf32 if began_with else prefers_bf16)
+        if began_with and bf16 == began_with.bf16:
+            tf32 = began_with.tf32
+        return Arithmetic(bf16, tf32 if self.tf32 is None else self.tf32)
 
     def layout(self, ranks: int) -> Layout:
         if ranks % (self.pipeline * self.replicate):

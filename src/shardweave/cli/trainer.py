@@ -1,6 +1,7 @@
 """One rank of `shardweave train`."""
 
 import math
+import operator
 import os
 import shutil
 import signal
@@ -16,10 +17,10 @@ from shardweave.checkpoint.exporting import export
 from shardweave.checkpoint.loading import load
 from shardweave.checkpoint.saving import finish_saves, save
 from shardweave.cli import corpus, language
-from shardweave.cli.display import Display, peak_memory
+from shardweave.cli.display import Display
 from shardweave.cli.preparation import prepare
 from shardweave.cli.runs import Run, write_whole
-from shardweave.cli.settings import Settings
+from shardweave.cli.settings import Arithmetic, Settings
 from shardweave.comm.fabric import Fabric
 from shardweave.errors import CheckpointError, PlanError, ShardweaveError, UsageError
 from shardweave.mesh import data_rank, init
@@ -66,6 +67,7 @@ class Trainer:
             self.model, weights, self.pretrained = language.build(
                 settings.model, settings.lora_rank
             )
+        self.arithmetic = self._choose_arithmetic()
         self.step = self._parallelize(weights)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         groups = [
@@ -76,12 +78,29 @@ class Trainer:
         self.done = self.skipped = 0
         self.stopping = False
 
+    def _choose_arithmetic(self) -> Arithmetic:
+        control, occasion = self.fabric.control, "choosing the precision"
+        prefers_bf16 = control.fold(occasion, self.fabric.hardware.prefers_bf16(), operator.and_)
+        chosen = None
+        with control.together(occasion):
+            if self.is_first:
+                began_with = self.run.arithmetic()
+                chosen = self.settings.arithmetic(began_with, prefers_bf16)
+                if began_with is None:
+                    self.run.begin_with(chosen)
+        arithmetic = Arithmetic(*control.share(occasion, chosen)[0])
+        is_tf32 = arithmetic.tf32 and self.fabric.hardware.allow_tf32()
+        self.display.say(
+            f"Computing in {'bf16' if arithmetic.bf16 else 'fp32'}{', with TF32' * is_tf32}."
+        )
+        return arithmetic
+
     def _parallelize(self, weights: Path | None) -> Step:
         settings = self.settings
         options: dict[str, Any] = {
             "microbatches": settings.parts,
             "schedule": settings.schedule,
-            "precision": Precision(torch.bfloat16) if settings.bf16 else None,
+            "precision": Precision(torch.bfloat16) if self.arithmetic.bf16 else None,
             "recompute": settings.recompute,
             "memory_budget": settings.memory_budget,
             "compile": "auto" if settings.compile is None else settings.compile,
@@ -154,7 +173,7 @@ class Trainer:
             "learning_rate": rate,
             "skipped": bool(self.skipped),
             "tokens_per_second": round(settings.global_batch * settings.seq_len / seconds, 1),
-            "peak_memory_bytes": peak_memory(self.fabric.device),
+            "peak_memory_bytes": self.fabric.hardware.high_water_bytes(),
         }
 
     def _save(self, wait: bool) -> None:
@@ -192,8 +211,8 @@ class Trainer:
             while self.done < settings.steps:
                 row, opening = {**self._advance(), **opening}, {}
                 is_last = self.done == settings.steps
-                is_stopped = not is_last and any(
-                    self.fabric.control.share("checking for a signal", self.stopping)
+                is_stopped = not is_last and self.fabric.control.fold(
+                    "checking for a signal", self.stopping, operator.or_
                 )
                 is_saved = is_last or is_stopped or not self.done % settings.save_every
                 if is_last or not self.done % settings.eval_every:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
-from shardweave.comm.channel import Channel, Pending
+from shardweave.comm.channel import Channel
+from shardweave.comm.endpoint import Pending
 from shardweave.comm.packing import Row, Split
+from shardweave.plan import buckets
 
 # Gloo takes many tensors in one exchange, and from this size one is quicker sent than copied.
 _UNPACKED_BYTES = 2**16
@@ -21,7 +23,9 @@ class Bucket:
         self, channel: Channel, splits: Sequence[Split], dtypes: Sequence[torch.dtype]
     ) -> None:
         sizes = [math.prod(split.padded) * dtype.itemsize for split, dtype in zip(splits, dtypes)]
-        smallest = 1 if len(splits) == 1 else math.inf if channel.native else _UNPACKED_BYTES
+        smallest = buckets.UNPACKED_BYTES if channel.native else _UNPACKED_BYTES
+        if len(splits) == 1:
+            smallest = 1
         self.splits = splits
         self.loose = [index for index, nbytes in enumerate(sizes) if nbytes >= smallest]
         self.packed = [index for index, nbytes in enumerate(sizes) if nbytes < smallest]
@@ -83,17 +87,22 @@ def reduce_scatter(
 ) -> tuple[Pending[list[Tensor]], Bucket]:
     """This rank's row of each summed piece, and the bucket that reads them. None is zeros."""
     bucket = Bucket(channel, splits, [dtype] * len(splits))
-    stacks = [None if whole is None else split.stack(whole) for whole, split in zip(wholes, splits)]
     pieces = []
     for index in bucket.loose:
-        if (stack := stacks[index]) is None:
-            stack = torch.zeros(
-                channel.size, *splits[index].padded, dtype=dtype, device=channel.device
-            )
+        split = splits[index]
+        if (whole := wholes[index]) is None:
+            stack = torch.zeros(channel.size, *split.padded, dtype=dtype, device=channel.device)
+        else:
+            stack = split.stack(whole)
         pieces.append(stack.to(dtype).contiguous().view(channel.size, -1))
     if bucket.packed:
-        buffer = bucket.row.allocate(channel.device, channel.size)
-        _fill(bucket.row.views(buffer), [stacks[index] for index in bucket.packed])
+        buffer, pairs = bucket.row.allocate(channel.device, channel.size), []
+        for index, slot in zip(bucket.packed, bucket.row.views(buffer)):
+            if (whole := wholes[index]) is None:
+                slot.zero_()
+            else:
+                pairs += splits[index].spread(whole, slot)
+        _torch.copy_each([target for target, _ in pairs], [source for _, source in pairs])
         pieces.append(buffer.view(dtype))
     return channel.reduce_scatter(pieces, label), bucket
 

@@ -2,41 +2,85 @@
 
 import contextlib
 import json
+import operator
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict
 
 from shardweave import errors
 from shardweave.cache import digest
-from shardweave.comm.channel import Channel
+from shardweave.comm.endpoint import Endpoint
+from shardweave.comm.tree import Tree
 from shardweave.comm.watchdog import watchdog
 from shardweave.errors import RankError, ShardweaveError
 
 
+class _Envelope(TypedDict):
+    doing: dict[str, int]  # Each occasion that ranks came for, and the first to come for it.
+    failure: tuple[int, str, str] | None  # The first rank with an error, its class and its text.
+    value: Any
+
+
+def union(ours: list[Any], theirs: list[Any]) -> list[Any]:
+    """A merge whose result grows with the distinct values, not with the ranks."""
+    return ours + [each for each in theirs if each not in ours]
+
+
 class Control:
+    """Ranks that come for different occasions, or with an error, all raise, and all can go on."""
+
     def __init__(self, ranks: Sequence[int]) -> None:
-        self._channel = Channel("control", ranks)
-        self._lifeline = Channel("lifeline", ranks)
+        self._channel = Tree("control", ranks)
+        self._lifeline = Endpoint("lifeline", ranks)
         self.ranks, self.index = self._channel.ranks, self._channel.index
 
     def is_gone(self, rank: int) -> bool:
         return self._lifeline.is_gone(rank)
 
-    def share(self, occasion: str, value: Any = None) -> list[Any]:
-        """Every rank's `value`. Ranks that came for different occasions all raise, and can go on."""
+    def fold(
+        self,
+        occasion: str,
+        value: Any,
+        merge: Callable[[Any, Any], Any],
+        error: Exception | None = None,
+    ) -> Any:
+        """All ranks' values merged into one, in the order of the ranks."""
+
+        def merge_envelopes(ours: _Envelope, theirs: _Envelope) -> _Envelope:
+            doing = theirs["doing"] | ours["doing"]
+            failure = ours["failure"] or theirs["failure"]
+            is_sound = len(doing) == 1 and not failure
+            merged = merge(ours["value"], theirs["value"]) if is_sound else None
+            return {"doing": doing, "failure": failure, "value": merged}
+
+        rank = self.ranks[self.index]
+        own: _Envelope = {
+            "doing": {occasion: rank},
+            "failure": (rank, *_described(error)) if error else None,
+            "value": value,
+        }
         with watchdog.doing(watchdog.activity or occasion):
-            occasions, values = zip(*self._channel.swap([occasion, value]))
-        if len(set(occasions)) > 1:
-            doers = {doing: rank for rank, doing in reversed(list(zip(self.ranks, occasions)))}
-            doings = ", while ".join(
-                f"rank {rank} is {doing}" for doing, rank in reversed(doers.items())
-            )
+            outcome: _Envelope = self._channel.fold(own, merge_envelopes)
+        if len(outcome["doing"]) > 1:
+            doers = sorted((rank, doing) for doing, rank in outcome["doing"].items())
+            doings = ", while ".join(f"rank {rank} is {doing}" for rank, doing in doers)
             raise RankError(f"Ranks are out of step: {doings}. Make this call on every rank.")
-        return list(values)
+        if error:
+            raise error
+        if outcome["failure"]:
+            rank, name, text = outcome["failure"]
+            kind: type[ShardweaveError] = getattr(errors, name)
+            raise kind(f"Rank {rank} failed while {occasion}: {text}")
+        return outcome["value"]
+
+    def share(self, occasion: str, value: Any = None) -> list[Any]:
+        """Every rank's `value`. That grows with the ranks, so a steady step uses `fold`."""
+        values: list[Any] = self.fold(occasion, [value], operator.add)
+        return values
 
     def agree(self, occasion: str, facts: Mapping[str, Any]) -> None:
         """Raise on every rank, with the first difference, unless all hold the same facts."""
-        if len(set(self.share(occasion, digest(facts)))) > 1:
+        if len(self.fold(occasion, [digest(facts)], union)) > 1:
             views = self.share(occasion, json.loads(json.dumps(facts, default=str)))
             rank, view = next((r, view) for r, view in zip(self.ranks, views) if view != views[0])
             path, ours, theirs = _first_difference(views[0], view)
@@ -44,17 +88,6 @@ class Control:
                 f"Ranks disagree on {' > '.join(path)}: rank {self.ranks[0]} has {ours}, rank "
                 f"{rank} has {theirs}. Build the same model and pass the same options on every rank."
             )
-
-    def settle(self, occasion: str, value: Any, error: Exception | None) -> list[Any]:
-        """As `share`, but if any rank brings an error, all raise, and all can go on."""
-        outcomes = self.share(occasion, [error and _described(error), value])
-        if error:
-            raise error
-        for rank, (failure, _) in zip(self.ranks, outcomes):
-            if failure:
-                kind: type[ShardweaveError] = getattr(errors, failure[0])
-                raise kind(f"Rank {rank} failed while {occasion}: {failure[1]}")
-        return [value for _, value in outcomes]
 
     @contextlib.contextmanager
     def together(self, occasion: str) -> Iterator[None]:
@@ -65,7 +98,7 @@ class Control:
                 yield
         except Exception as error:
             failure = error
-        self.settle(occasion, None, failure)
+        self.fold(occasion, [], union, failure)
 
 
 def _described(error: Exception) -> tuple[str, str]:

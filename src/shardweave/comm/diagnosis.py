@@ -11,6 +11,7 @@ class Wait(NamedTuple):
     members: Sequence[int]
     number: int  # How many operations the channel had started, this one included.
     label: str
+    on_device: bool = False  # If so, a member that has started it may only have queued it.
 
 
 class Report(NamedTuple):

@@ -1,15 +1,18 @@
 """A device mesh as shardweave uses it: three axes, and our own channels along them."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import platform
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardweave import devices
+from shardweave.comm import endpoint
 from shardweave.comm.channel import Channel
-from shardweave.comm.control import Control
+from shardweave.comm.control import Control, union
+from shardweave.comm.watchdog import watchdog
 from shardweave.errors import UsageError
 from shardweave.plan.machine import Layout
 
@@ -41,10 +44,13 @@ class Fabric:
         grid = mesh.mesh.reshape(*mesh.shape, *[1] * len(absent))
         self.grid = grid.permute([(roles + absent).index(role) for role in _ROLES])
         self.layout = Layout(*self.grid.shape)
+        if self.layout.pipeline > 1 and endpoint.is_dry_run():
+            raise UsageError(
+                "Under torch's fake process group there is no pipeline. Use pipeline=1."
+            )
         self.place = Layout(*(self.grid == dist.get_rank()).nonzero()[0].tolist())
-        self.device = torch.device(mesh.device_type)
-        if self.device.type == "cuda":
-            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.hardware = devices.current(mesh.device_type)
+        self.device = self.hardware.place
         # Parameters live on the data axes alone, and on no axis of one rank if they can help it.
         data_roles = [role for role in roles if role != "pipeline"]
         self.data_roles = [r for r in data_roles if getattr(self.layout, r) > 1] or data_roles[-1:]
@@ -59,9 +65,27 @@ class Fabric:
         stage, replica, shard = self.place
         self._channels: dict[tuple[str, tuple[int, ...]], Channel] = {}
         self.control = Control(self.grid.flatten().tolist())
+        own = [platform.node(), self.hardware.model(), self.hardware.serial_number()]
+        self.hosts, self.models, serial_numbers = zip(*self.control.share("starting", own))
+        if not endpoint.is_dry_run():
+            self._refuse_shared_devices(serial_numbers)
         self.shards = self.channel("data", self.grid[stage, replica, :].tolist())
         self.replicas = self.channel("data", self.grid[stage, :, shard].tolist())
         self.data = self.channel("data", self.grid[stage].flatten().tolist())
+        self.everyone = self.channel("data", self.control.ranks)
+
+    def _refuse_shared_devices(self, serial_numbers: Sequence[str | None]) -> None:
+        owners: dict[tuple[str, str], int] = {}
+        for rank, host, number in zip(self.control.ranks, self.hosts, serial_numbers):
+            if number and (owner := owners.setdefault((host, number), rank)) != rank:
+                raise UsageError(
+                    f"Ranks {owner} and {rank} have the same GPU on {host}, which NCCL refuses. "
+                    "Start at most one rank per GPU, and check CUDA_VISIBLE_DEVICES."
+                )
+
+    @property
+    def ranks_on_host(self) -> int:
+        return self.hosts.count(self.hosts[self.control.index])
 
     @staticmethod
     def of(mesh: DeviceMesh) -> "Fabric":
@@ -69,7 +93,8 @@ class Fabric:
             raise UsageError(
                 f"Expected a DeviceMesh, not {type(mesh).__name__}. Get one from init()."
             )
-        key = mesh.device_type, str(mesh.mesh.tolist()), mesh.mesh_dim_names, id(dist.group.WORLD)
+        hardware = devices.current(mesh.device_type)
+        key = hardware, str(mesh.mesh.tolist()), mesh.mesh_dim_names, id(dist.group.WORLD)
         if key not in _fabrics:
             _fabrics[key] = Fabric(mesh)
         return _fabrics[key]
@@ -80,7 +105,7 @@ class Fabric:
     def channel(self, purpose: str, ranks: Sequence[int]) -> Channel:
         key = purpose, tuple(ranks)
         if key not in self._channels:
-            self._channels[key] = Channel(purpose, ranks, self.device)
+            self._channels[key] = Channel(purpose, ranks, self.hardware)
         return self._channels[key]
 
     def across(self, purpose: str, pipeline_ranks: Sequence[int]) -> Channel:
@@ -88,18 +113,17 @@ class Fabric:
         pipeline = self.grid[:, self.place.replicate, self.place.shard].tolist()
         return self.channel(purpose, [pipeline[position] for position in pipeline_ranks])
 
-    @property
-    def everyone(self) -> Channel:
-        return self.channel("data", self.control.ranks)
+    def matching(self, when: endpoint.Matching) -> AbstractContextManager[None]:
+        return endpoint.matching(list(self._channels.values()), when)
 
-    @contextlib.contextmanager
-    def proven(self) -> Iterator[None]:
-        """While an agreed plan runs, collectives need not check that they match."""
-        channels = list(self._channels.values())
-        for channel in channels:
-            channel.proven = True
-        try:
-            yield
-        finally:
-            for channel in channels:
-                channel.proven = False
+    def match(self) -> None:
+        """Return only if all ranks have started the same collectives so far."""
+        for channel in self._channels.values():
+            channel.match()
+
+    def require_sound(self, occasion: str) -> None:
+        """Wait for every rank's device, and raise any fault that has made its values junk."""
+        self.match()
+        with watchdog.doing(occasion):
+            self.hardware.synchronize()
+        self.control.fold(occasion, [], union)  # A rank with a fault raises instead of joining.

@@ -44,6 +44,17 @@ class Split(NamedTuple):
         whole = parts.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
         return whole.narrow(self.dim, 0, self.shape[self.dim]).contiguous()
 
+    def spread(self, whole: Tensor, parts: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Zero the padding in `parts`, and list the targets and sources that copy `whole` there."""
+        full, rest = divmod(self.shape[self.dim], self.chunk or 1)
+        even = whole.narrow(self.dim, 0, full * self.chunk).unflatten(self.dim, (full, self.chunk))
+        pairs = [(parts[:full], even.movedim(self.dim, 0))]
+        if full < self.ranks:
+            parts[full:].zero_()
+        if rest:
+            pairs.append((self.trim(parts[full], full), self.part(whole, full)))
+        return pairs
+
     def stack(self, whole: Tensor) -> Tensor:
         """The inverse of `join`, padded with zeros."""
         if missing := self.chunk * self.ranks - self.shape[self.dim]:

@@ -2,7 +2,8 @@
 
 The training thread only notes what it is doing. A background thread publishes those notes through
 the rendezvous store, looks into any long wait, and on a fault closes this rank's communicators,
-which wakes the training thread to raise.
+which wakes the training thread to raise. On a GPU it watches the device's queue too, since the host
+may be far ahead.
 """
 
 import atexit
@@ -21,9 +22,12 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from shardweave.comm import diagnosis
+from shardweave import _torch
+from shardweave.comm import diagnosis, teardown
 from shardweave.comm.diagnosis import Report, Wait
+from shardweave.comm.queued import DeviceQueue
 from shardweave.comm.store import SILENCE, Connection, Errands
+from shardweave.devices import Device
 from shardweave.errors import RankError, user_line
 
 DEFAULT_TIMEOUT = 1800.0
@@ -31,6 +35,7 @@ DEFAULT_TIMEOUT = 1800.0
 GRACE = 5.0
 _TICK = 0.5
 _STORE_PATIENCE = 2.0
+_SHUTDOWN_SECONDS = 10.0
 
 
 class Watched(Protocol):
@@ -38,8 +43,11 @@ class Watched(Protocol):
     ranks: tuple[int, ...]
     started: int
     labels: deque[str]
+    hardware: Device
+    native: bool
+    backend: Any
 
-    def close(self) -> None: ...
+    def hang_up(self) -> None: ...
 
     def is_gone(self, rank: int) -> bool: ...
 
@@ -49,14 +57,16 @@ class Watchdog:
         self.timeout = DEFAULT_TIMEOUT
         self.activity: object = None  # Anything whose str() says what this rank is doing.
         self.waiting: tuple[Wait, float] | None = None
-        self.on_device: deque[tuple[Any, Wait, float]] = deque()  # Waits that a GPU will do.
+        self.queue = DeviceQueue()
         self.channels: list[Watched] = []
         self.lifelines: list[Watched] = []  # Never closed, so only death breaks them.
         self.fault: str | None = None
         self._reports: dict[int, Report] = {}
+        self._posted: Wait | None = None  # The oldest unfinished post at the last look.
         self._lost_connection = self._connecting = self._lost_store = False
         self._world: weakref.ref[Any] | None = None
         self._tripped, self._stopping = threading.Event(), threading.Event()
+        self._tripping = threading.Lock()
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
@@ -85,18 +95,29 @@ class Watchdog:
         finally:
             self.activity = previous
 
-    def connect(self, wait: Wait, attempt: Callable[[], Any]) -> Any:
-        """The communicator that `attempt` makes. Until then there is none to close on a fault."""
-        self.waiting, self._connecting = (wait, time.monotonic()), True
+    @contextlib.contextmanager
+    def waiting_for(self, wait: Wait) -> Iterator[None]:
+        """A block that other ranks can hold up. A communicator's error leaves it explained."""
+        self.waiting = wait, time.monotonic()
         try:
-            made = self._connector.submit(attempt)
-            while not futures.wait([made], _TICK).done:
-                self.check()
-            if isinstance(error := made.exception(), RuntimeError):
-                raise self.explain(wait, error) from error
-            return made.result()
+            yield
+        except RuntimeError as error:
+            raise self._explain(wait, error) from error
         finally:
-            self.waiting, self._connecting = None, False
+            self.waiting = None
+        self.check()
+
+    def connect(self, wait: Wait, attempt: Callable[[], None]) -> None:
+        """Run `attempt` aside, since until it returns there is nothing to close on a fault."""
+        self._connecting = True
+        try:
+            with self.waiting_for(wait):
+                made = self._connector.submit(attempt)
+                while not futures.wait([made], _TICK).done:
+                    self.check()
+                made.result()
+        finally:
+            self._connecting = False
 
     def announce(self, error: BaseException) -> None:
         """Tell the other ranks that this one will not be joining them."""
@@ -105,31 +126,45 @@ class Watchdog:
             where = self.activity or f"at {user_line(traceback.extract_tb(error.__traceback__))}"
             self._trip(f"Rank {self.rank} raised {what}\n  rank {self.rank}: {where}")
 
-    def explain(self, wait: Wait, error: Exception) -> RankError:
-        """The reason behind a communicator's own, unhelpful, error."""
-        self.waiting = self.waiting or (wait, time.monotonic())
+    def _explain(self, wait: Wait, error: Exception) -> RankError:
+        """A dead rank, if that is what lies behind a communicator's own error."""
         self._lost_connection = True
         if not self._tripped.wait(GRACE):
-            self.fault = (
-                f"Rank {self.rank} lost contact with ranks {list(wait.members)} during "
-                f"{wait.label}, and cannot reach the rendezvous store. Check the network and the "
-                f"first host. The backend said: {error}{diagnosis.who_did_what(self._reports)}"
-            )
+            self._trip(self._failure(wait, f"The backend said: {error}"))
         return RankError(self.fault)
+
+    def _failure(self, wait: Wait, detail: str) -> str:
+        advice = (
+            "It cannot reach the rendezvous store either. Check the network and the first host"
+            if self._lost_store
+            else "Run `shardweave doctor` on the same hosts, with NCCL_DEBUG=WARN on GPUs"
+        )
+        return (
+            f"Rank {self.rank} lost contact with ranks {list(wait.members)} during {wait.label}. "
+            f"{advice}. {detail}{diagnosis.who_did_what(self._reports)}"
+        )
 
     def _on_uncaught(self, previous: Any, kind: type, error: BaseException, trace: Any) -> None:
         self.announce(error)
         previous(kind, error, trace)
 
+    def _native(self) -> list[Watched]:
+        return [each for each in self.channels if each.native and each.backend is not None]
+
     def _stop(self) -> None:
+        """At exit. Other ranks may still need what this one has queued."""
+        if (native := self._native()) and not self.fault:
+            with self.doing("exiting"):
+                for hardware in {channel.hardware for channel in native}:
+                    hardware.synchronize()
+            if self.fault:
+                teardown.end_process(self.fault)
+            self._stopping.set()
+            ended = [self._connector.submit(channel.backend.shutdown) for channel in native]
+            futures.wait(ended, _SHUTDOWN_SECONDS)
         self._stopping.set()
         if self._thread:
-            self._thread.join(1.0)
-
-    def _oldest_wait(self) -> tuple[Wait, float] | None:
-        while self.on_device and self.on_device[0][0].is_completed():
-            self.on_device.popleft()
-        return self.on_device[0][1:] if self.on_device else self.waiting
+            self._thread.join(teardown.ABORT_SECONDS + GRACE if self.fault else 1.0)
 
     def _report(self, wait: Wait | None = None) -> Report:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
@@ -143,7 +178,7 @@ class Watchdog:
     def _watch(self) -> None:
         next_look = 0.0
         while not self.fault and not self._stopping.wait(_TICK):
-            current, now = self._oldest_wait(), time.monotonic()
+            current, now = self.queue.oldest_wait() or self.waiting, time.monotonic()
             stuck = (
                 current if current and (now - current[1] > _TICK or self._lost_connection) else None
             )
@@ -155,12 +190,26 @@ class Watchdog:
                 elif stuck and (now >= next_look or self._lost_connection):
                     next_look = now + min(5.0, dist.get_world_size() / 32)  # Spare the store.
                     self._read_reports()
-                else:
+                elif stuck:
                     continue
             except (RuntimeError, ValueError):
                 pass  # The store went down with its host; the lifelines still tell who is gone.
-            if stuck and not self.fault and (fault := self._diagnose(stuck[0], now - stuck[1])):
+            fault = self._diagnose(stuck[0], now - stuck[1]) if stuck else None
+            if fault := fault or self._device_fault():
                 self._trip(fault)
+
+    def _device_fault(self) -> str | None:
+        """A fault that no wait shows, though it blocks whatever needs the whole GPU."""
+        posted = self.queue.oldest_post()
+        if posted and posted is self._posted and (death := self._death(posted.members)):
+            return death
+        self._posted = posted
+        for channel in self._native():
+            if _torch.has_failed(channel.backend):
+                latest = Wait(channel.name, channel.ranks, channel.started, channel.labels[-1])
+                detail = "NCCL reported an error, which it has printed."
+                return self._death(channel.ranks) or self._failure(latest, detail)
+        return None
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         try:
@@ -178,19 +227,24 @@ class Watchdog:
             for rank, text in zip(others, self._ask("multi_get", keys)):
                 self._reports[rank] = Report.from_data(json.loads(text))
 
-    def _diagnose(self, wait: Wait, waited: float) -> str | None:
-        reports = self._reports
-        # A rank that did its part of this operation is free to finish and exit.
-        needs_all = self._lost_connection or self._connecting
-        needed = wait.members if needs_all else list(diagnosis.absentees(reports, self.rank))
+    def _death(self, needed: Sequence[int]) -> str | None:
         gone = [
             r for r in needed if any(r in line.ranks and line.is_gone(r) for line in self.lifelines)
         ]
-        if gone:
-            return (
-                f"{_ranks(gone)} died or exited early. See its output, and the system log for an "
-                f"out-of-memory kill. Last reports:{diagnosis.who_did_what(reports, gone)}"
-            )
+        if not gone:
+            return None
+        return (
+            f"{_ranks(gone)} died or exited early. See its output, and the system log for an "
+            f"out-of-memory kill. Last reports:{diagnosis.who_did_what(self._reports, gone)}"
+        )
+
+    def _diagnose(self, wait: Wait, waited: float) -> str | None:
+        reports = self._reports
+        # A host that did its part of this operation is free to finish and exit.
+        needs_all = wait.on_device or self._lost_connection or self._connecting
+        needed = wait.members if needs_all else list(diagnosis.absentees(reports, self.rank))
+        if death := self._death(needed):
+            return death
         if fault := diagnosis.divergence(reports, self.rank):
             return fault
         if waited <= self.timeout:
@@ -206,13 +260,23 @@ class Watchdog:
         )
 
     def _trip(self, fault: str) -> None:
-        with contextlib.suppress(RuntimeError):  # The first explanation stands for all ranks.
-            patience = 0 if self._lost_store else GRACE
-            fault = self.store.ask("compare_set", "fault", "", fault, patience=patience).decode()
-        self.fault = fault
-        for channel in self.channels:
-            channel.close()
-        self._tripped.set()
+        with self._tripping:
+            if self.fault:
+                return
+            with contextlib.suppress(RuntimeError):  # The first explanation stands for all ranks.
+                patience = 0 if self._lost_store else GRACE
+                answer = self.store.ask("compare_set", "fault", "", fault, patience=patience)
+                fault = answer.decode()
+            self.fault = fault
+            for channel in self.channels:
+                channel.hang_up()
+            backends = [channel.backend for channel in self._native()]
+            for hardware in {channel.hardware for channel in self._native()}:
+                hardware.poison()
+                backends += _torch.torchs_backends(hardware.place)
+            if not teardown.abort_together(backends):
+                teardown.end_process(fault)
+            self._tripped.set()
 
 
 def _ranks(ranks: Sequence[int]) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
+from shardweave.devices import Device
 from shardweave.errors import UsageError
 
 
@@ -58,8 +59,10 @@ def split(batch: Any, count: int) -> list[Microbatch]:
             "number, or split it yourself and call step(microbatches=[...])."
         )
     rows, parts = sizes[-1], []
-    for indices in torch.arange(rows).tensor_split(min(count, rows)):
-        start, length = int(indices[0]), len(indices)
+    count = min(count, rows)
+    shortest, longer = divmod(rows, count)
+    for index in range(count):
+        start, length = index * shortest + min(index, longer), shortest + (index < longer)
 
         def cut(tensor: Tensor, start: int = start, length: int = length) -> Tensor:
             return (
@@ -76,12 +79,11 @@ def listed(microbatches: Sequence[Any]) -> list[Microbatch]:
     return [Microbatch(data, 1 / len(microbatches)) for data in microbatches]
 
 
-def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+def on_device(tensor: Tensor, hardware: Device) -> Tensor:
     """Laid out as a new tensor would be, which is what the graph was traced with."""
+    tensor = hardware.upload(tensor)
     fresh = (
         not tensor.storage_offset()
         and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
     )
-    if fresh:
-        return tensor.to(device, non_blocking=device.type == "cuda")
-    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+    return tensor if fresh else tensor.clone(memory_format=torch.contiguous_format)

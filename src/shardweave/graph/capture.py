@@ -5,15 +5,17 @@ import random
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointError
 
 from shardweave import _torch
 from shardweave.errors import CaptureError, UsageError, user_line
 from shardweave.graph import batches, passes
+from shardweave.graph.attention import Assumptions, PlainAttention
 from shardweave.graph.guards import Snapshot, first_change
 from shardweave.graph.ir import Given, Graph, Meta, Ref
 from shardweave.graph.recorder import Recorder
@@ -35,6 +37,13 @@ class Subject:
     def snapshot(self, undoable: bool = False) -> Snapshot:
         roots = {"model": self.sharding.model, "loss_fn": self.loss_fn}
         return Snapshot(roots, self.sharding, undoable)
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    symbols: dict[str, torch.SymInt]  # Its symbolic sizes, by name.
+    assumptions: Assumptions
+    read_leftovers: bool  # Whether it read a tensor that an earlier trace left behind.
 
 
 def total_and_weight(result: Any, share: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,27 +77,34 @@ def capture(
     given: Sequence[Tensor],
     training: bool,
     varying: Mapping[tuple[int, int], str],
-) -> tuple[Graph, dict[str, torch.SymInt]]:
-    """The graph of one micro-batch, and its symbolic sizes by name.
+    ones: Set[int] | None,
+) -> Trace:
+    """The graph of one micro-batch.
 
     `given` lists the micro-batch's share, the tensors of `data`, then those in Python state.
     `varying` names the symbol of each (position, dimension) that is not to be baked in.
+    `ones` are the positions known to hold only ones; with None, attention stays as it is written.
     """
     before = subject.snapshot(undoable=True)
     generators = random.getstate(), repr(np.random.get_state())
     try:
-        graph, sizes, _ = _trace(subject, data, given, training, varying)
+        try:
+            first = _trace(subject, data, given, training, varying, ones)
+        except CheckpointError:
+            # A nested backward recomputes out of our sight, and so with the masks that were dropped.
+            before.undo()
+            ones = None
+            first = _trace(subject, data, given, training, varying, ones)
         if generators != (random.getstate(), repr(np.random.get_state())):
             raise _refusal(subject, "it draws from Python's or NumPy's random numbers")
         after = subject.snapshot()
         if after.facts != before.facts or not after.same_tensors(before):
             # Tell a cache or a stash, which are harmless, from state that one step leaves the next.
-            again, _, read_leftovers = _trace(subject, data, given, training, varying)
+            again = _trace(subject, data, given, training, varying, ones)
             last = subject.snapshot()
-            carried = read_leftovers and not last.same_tensors(after)
-            moved_on = not read_leftovers and [n.op for n in again.nodes] != [
-                n.op for n in graph.nodes
-            ]
+            carried = again.read_leftovers and not last.same_tensors(after)
+            operators, repeated = ([n.op for n in each.graph.nodes] for each in (first, again))
+            moved_on = not again.read_leftovers and repeated != operators
             if last.facts != after.facts or carried or moved_on:
                 changed = (
                     first_change(before.facts, after.facts)
@@ -98,7 +114,7 @@ def capture(
                 raise _refusal(subject, f"each call changes Python state ({changed})")
     finally:
         before.undo()
-    return graph, sizes
+    return first
 
 
 def _refusal(
@@ -115,7 +131,8 @@ def _trace(
     given: Sequence[Tensor],
     training: bool,
     varying: Mapping[tuple[int, int], str],
-) -> tuple[Graph, dict[str, torch.SymInt], bool]:
+    ones: Set[int] | None,
+) -> Trace:
     mode = _torch.new_fake_mode(symbolic=bool(varying))
     own = 1 + len(batches.tensors_in(data))
     recorder = Recorder(
@@ -136,14 +153,16 @@ def _trace(
             recorder.add_input(_contiguous(shape, tensor.dtype, tensor.device), Given(at))
         )
     gradients: list[tuple[Parameter, Ref]] = []
+    attention = PlainAttention(recorder, subject.sharding.fabric.hardware, ones or set())
     try:
         with (
-            torch.random.fork_rng(devices=[]),
+            subject.sharding.fabric.hardware.keeping_random_state(),
             torch.inference_mode(False),
             torch.set_grad_enabled(training),
             _stand_ins(subject, recorder, gradients) as rebound,
             _torch.fake_tracing(mode),
             recorder,
+            contextlib.nullcontext() if ones is None else attention,
         ):
             result = subject.loss_fn(subject.sharding.model, batches.with_tensors(data, inputs[1:]))
             total, weight = total_and_weight(result, inputs[0])
@@ -152,7 +171,7 @@ def _trace(
                 refuse_constant(total)
                 recorder.backward = True
                 with torch.autocast(given[0].device.type, enabled=False):
-                    total.backward()
+                    _torch.backward_under_modes(total)
     except CaptureError as error:
         stack = recorder.stack or traceback.extract_tb(error.__traceback__)
         raise _refusal(subject, str(error), stack) from None
@@ -170,7 +189,7 @@ def _trace(
         graph = passes.finish(recorder, loss, writes, gradients, training)
     except CaptureError as error:
         raise _refusal(subject, str(error)) from None
-    return graph, sizes, recorder.read_leftovers
+    return Trace(graph, sizes, attention.assumptions, recorder.read_leftovers)
 
 
 def refuse_constant(total: Tensor) -> None:

@@ -5,7 +5,7 @@ transposed weight is read again in backward, not saved.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -155,6 +155,20 @@ class Graph:
     def trained(self) -> set[Parameter]:
         kinds = (GRADIENT, PRODUCT, ROWS, SCATTER)
         return {sink.parameter for sink in self.sinks if sink.kind in kinds}
+
+
+def ancestry(
+    values: Iterable[Value], through: Callable[[Value], bool] = lambda _: True
+) -> list[Node]:
+    """The nodes that make these values, in order. It stops at values that `through` refuses."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value.node and value.node not in found and through(value):
+            found.add(value.node)
+            pending += (ref.value for ref in value.node.refs())
+    return sorted(found, key=lambda node: node.order)
 
 
 def is_heavy(op: Any) -> bool:

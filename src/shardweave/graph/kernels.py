@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardweave import _torch
+from shardweave.devices import Device
 from shardweave.errors import ShardweaveWarning, UsageError
 from shardweave.graph import ir
 from shardweave.graph.codegen import Listing
@@ -16,12 +17,12 @@ Kernel = Callable[..., Sequence[torch.Tensor]]
 _WORTH_FUSING = 3
 
 
-def wants_compiling(compile: bool | str, device: torch.device) -> bool:
+def wants_compiling(compile: bool | str, hardware: Device) -> bool:
     if compile not in (True, False, "auto"):
         raise UsageError(f"compile={compile!r}: use True, False or 'auto'.")
-    if not compile or _torch.has_compiler(device):
+    if not compile or hardware.has_compiler():
         return bool(compile)
-    missing = "Triton" if device.type == "cuda" else "C++ compiler (install g++, or set CXX)"
+    missing = hardware.compiler
     if compile is True:
         raise UsageError(f"compile=True, but there is no {missing}. Or pass compile=False.")
     warnings.warn(f"Running uncompiled: there is no {missing}.", ShardweaveWarning, stacklevel=4)

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardweave.errors import CaptureError
 from shardweave.graph import ir
-from shardweave.graph.ir import Given, Graph, Node, Ref, Sink, Value, aten
+from shardweave.graph.ir import Given, Graph, Meta, Node, Ref, Sink, Value, aten
 from shardweave.graph.recorder import Recorder
 from shardweave.plan.workload import Task
 from shardweave.sharding.parameter import Parameter
@@ -22,7 +22,8 @@ def finish(
     nodes = [part for node in recorder.nodes for part in _split_convolution(node)]
     writes = _writes(recorder, nodes, assigned)
     terms = [(parameter, term) for parameter, whole in gradients for term in _terms(whole)]
-    nodes = _live(nodes, [loss, *(ref for _, ref in (*writes, *terms))])
+    nodes = _live(nodes, [loss, *recorder.unread, *(ref for _, ref in (*writes, *terms))])
+    _upload_literals(nodes, recorder)
     segments, lookups = _merge_segments(nodes, recorder)
     last = Task("F", len(segments) - 1)
     sinks = [Sink(ir.LOSS, None, (loss,), last)]
@@ -49,6 +50,17 @@ def _split_convolution(node: Node) -> Iterator[Node]:
         for value in weights.results():
             value.node = weights
         yield weights
+
+
+def _upload_literals(nodes: Sequence[Node], recorder: Recorder) -> None:
+    """`torch.tensor(..., device=gpu)` is a copy that stops the host. Make it once, now."""
+    for node in nodes:
+        if node.op is aten._to_copy.default and node.args[0].value in recorder.literals:
+            ref, target = node.args[0], node.results()[0].meta.device
+            if target != ref.meta.device:
+                moved = ref.value.source.to(target)
+                value = Value(next(recorder.numbers), Meta.of(moved), source=moved)
+                node.args = (Ref(value, ref.views, ref.meta._replace(device=target)),)
 
 
 def _writes(

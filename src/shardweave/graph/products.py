@@ -1,17 +1,13 @@
-"""Gives fp32 matrix products to oneDNN on AMD processors, for which torch's MKL has slower code.
+"""Gives large fp32 matrix products to oneDNN, on the processors that prefer it."""
 
-The choice follows from the processor and the shapes, never from a timing, so a run repeats exactly.
-"""
-
-import contextlib
 import functools
 import math
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from shardweave import _torch
+from shardweave.devices import Device
 from shardweave.graph.ir import Graph, Node, aten
 
 # Multiplications. In a smaller product, oneDNN's set-up costs more than it saves.
@@ -43,20 +39,8 @@ _REPLACEMENTS = {
 }
 
 
-@functools.cache
-def _onednn_is_faster() -> bool:
-    if torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        with contextlib.suppress(OSError):
-            return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    return False
-
-
-def choose_library(graph: Graph) -> None:
-    if (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-        and _onednn_is_faster()
-    ):
+def choose_library(graph: Graph, hardware: Device) -> None:
+    if hardware.prefers_onednn():
         for node in graph.nodes:
             if node.op in _REPLACEMENTS and not node.kwargs and _gains(node):
                 node.op = _REPLACEMENTS[node.op]

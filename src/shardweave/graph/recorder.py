@@ -50,6 +50,9 @@ class Recorder(_torch.TorchDispatchMode):
         self.lookups: set[int] = set()  # Segments that are one lookup in a large table.
         self.backward = False
         self.inputs: list[Cell] = []
+        self.literals: set[Value] = set()  # Made by `torch.tensor`, so nothing else can edit them.
+        # Masks that attention did without. They still mark segments, which must not depend on that.
+        self.unread: list[Ref] = []
         self.read_leftovers = False  # Whether it read a tensor that an earlier trace left behind.
         self.stack = traceback.StackSummary()  # Of the last operator that failed.
         self.numbers = itertools.count()
@@ -128,7 +131,9 @@ class Recorder(_torch.TorchDispatchMode):
         try:
             if op is aten.lift_fresh.default and not isinstance(args[0], _torch.FakeTensor):
                 literal = op(*args)
-                self._own(literal, Value(next(self.numbers), Meta.of(literal), source=args[0]))
+                value = Value(next(self.numbers), Meta.of(literal), source=args[0])
+                self._own(literal, value)
+                self.literals.add(value)
                 return literal
             return self._record(
                 op, tuple(map(self._fake, args)), {k: self._fake(v) for k, v in kwargs.items()}

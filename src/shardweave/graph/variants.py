@@ -11,9 +11,9 @@ from torch import Tensor
 from shardweave import _torch
 from shardweave.errors import CaptureError, ShardweaveWarning
 from shardweave.graph import batches, guards, masks, products
+from shardweave.graph.attention import Assumptions
 from shardweave.graph.batches import Microbatch
 from shardweave.graph.capture import Subject, capture
-from shardweave.graph.codegen import Listing
 from shardweave.graph.guards import Snapshot
 from shardweave.graph.ir import SYMBOLIC, Graph
 
@@ -49,7 +49,7 @@ class Variant:
     varying: dict[tuple[int, int], str]
     graph: Graph
     symbols: dict[str, torch.SymInt]
-    causal: Sequence[Listing]  # The masks that the graph takes to be causal.
+    assumptions: Assumptions
     derived: dict[Any, Any] = field(default_factory=dict)  # What others have made of the graph.
     _checked: dict[tuple[Shapes, int], Sizes | None] = field(default_factory=dict)
 
@@ -61,6 +61,13 @@ class Variant:
         if key not in self._checked:
             self._checked[key] = self._solve(shapes, conditions)
         return self._checked[key]
+
+    def suits(self, shapes: Shapes, own: Sequence[Tensor]) -> bool:
+        """`own` are the micro-batch's tensors where the user left them, by position."""
+        expected = self.assumptions.ones.items()
+        return all(_is_all_ones(own[at]) == was for at, was in expected) and bool(
+            self.sizes(shapes)
+        )
 
     def _solve(self, shapes: Shapes, conditions: Sequence[Any]) -> Sizes | None:
         values: dict[str, int] = {}
@@ -80,7 +87,13 @@ class Variant:
         sizes = Sizes(symbols)
         if not all(map(sizes.of, conditions)):
             return None
-        return sizes if all(masks.is_causal(mask, sizes) for mask in self.causal) else None
+        dropped = self.assumptions.dropped.values()
+        return sizes if all(masks.pattern_of(ref, sizes) is was for ref, was in dropped) else None
+
+
+def _is_all_ones(tensor: Tensor) -> bool:
+    """As far as the host can tell without waiting for a GPU."""
+    return tensor.is_cpu and not tensor.is_floating_point() and bool((tensor == 1).all())
 
 
 class Call(NamedTuple):
@@ -101,7 +114,7 @@ class Variants:
 
     def resolve(self, microbatches: Sequence[Microbatch], training: bool) -> list[Call]:
         sharding = self.subject.sharding
-        device = sharding.fabric.device
+        hardware = sharding.fabric.hardware
         state = self.subject.snapshot()
         common = [
             "training",
@@ -112,19 +125,20 @@ class Variants:
         ]
         calls = []
         for data, share in microbatches:
-            own = [torch.tensor(share), *batches.tensors_in(data)]
-            own = [batches.on_device(tensor, device) for tensor in own]
+            passed = [torch.full((), share, device=hardware.place), *batches.tensors_in(data)]
+            own = [batches.on_device(tensor, hardware) for tensor in passed]
             outline = batches.map_tensors(lambda t: f"{t.dim()} {t.dtype} {t.requires_grad}", data)
             rest = Snapshot({"batch": outline})
             given = [*own, *state.tensors, *rest.tensors]
             shapes = tuple(tuple(tensor.shape) for tensor in own)
             facts = common + rest.facts
             family = [variant for variant in self._kept if variant.facts == facts]
-            variant = next((each for each in family if each.sizes(shapes)), None)
+            variant = next((each for each in family if each.suits(shapes, passed)), None)
             if variant:
                 self._kept.remove(variant)
             else:
-                variant = self._capture(data, given, facts, shapes, family, training)
+                ones = {at for at, tensor in enumerate(passed) if _is_all_ones(tensor)}
+                variant = self._capture(data, given, facts, shapes, ones, family, training)
             self._kept = [variant, *self._kept[: _MOST_KEPT - 1]]
             sizes = variant.sizes(shapes)
             assert sizes is not None
@@ -137,6 +151,7 @@ class Variants:
         given: list[Tensor],
         facts: list[Any],
         shapes: Shapes,
+        ones: set[int],
         family: Sequence[Variant],
         training: bool,
     ) -> Variant:
@@ -163,10 +178,10 @@ class Variants:
         }
 
         def variant(varying: dict[tuple[int, int], str]) -> Variant:
-            graph, symbols = capture(self.subject, data, given, training, varying)
-            products.choose_library(graph)
-            causal = () if self._imagined else masks.drop_causal(graph)
-            return Variant(facts, shapes, varying, graph, symbols, causal)
+            known = None if self._imagined else ones
+            trace = capture(self.subject, data, given, training, varying, known)
+            products.choose_library(trace.graph, self.subject.sharding.fabric.hardware)
+            return Variant(facts, shapes, varying, trace.graph, trace.symbols, trace.assumptions)
 
         if varying:
             try:

@@ -4,10 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from shardweave import _torch
 from shardweave.graph import ir
 from shardweave.graph.ir import Graph, Node, Ref, Value
 from shardweave.graph.slicing import Region
+from shardweave.plan import buckets
 from shardweave.plan.machine import Device
 from shardweave.plan.workload import Cost, Input, Pack, Structure, Task
 from shardweave.sharding.parameter import Parameter
@@ -75,21 +78,33 @@ def _pack(
             * parameter.tensor.dtype.itemsize
         )
 
+    def packed(parameter: Parameter, dtype: torch.dtype, is_gradient: bool = False) -> int:
+        if (split := parameter.split) is None:
+            return 0
+        is_small = math.prod(split.padded) * dtype.itemsize < buckets.UNPACKED_BYTES
+        needs_padding = is_gradient and split.shape[split.dim] % split.ranks > 0
+        return whole(parameter) * dtype.itemsize if is_small or split.dim or needs_padding else 0
+
+    read = [parameter for parameter in group if readers[parameter]]
+    cast = [p for p in read if not p.split and p.compute_dtype != p.tensor.dtype]
     written = [parameter for parameter in group if writers[parameter]]
+    early = [p for p in written if any(task.kind == "B" for task in writers[p])]
     return Pack(
         name=unit.name,
         parameters=tuple(parameter.name for parameter in group),
         trained=tuple(parameter.name for parameter in group if parameter in trained),
         readers=tuple(sorted(set().union(*(readers[parameter] for parameter in group)))),
         writers=tuple(sorted(set().union(*(writers[parameter] for parameter in group)))),
-        gathered_bytes=sum(
-            whole(p) * p.compute_dtype.itemsize for p in group if p.split and readers[p]
-        ),
+        gathered_bytes=sum(whole(p) * p.compute_dtype.itemsize for p in read if p.split),
         scattered_bytes=sum(whole(p) * p.reduce_dtype.itemsize for p in written if p.split),
         replicated_bytes=sum(whole(p) * p.reduce_dtype.itemsize for p in written if not p.split),
         stored_bytes=sum(map(stored, group)),
         trained_bytes=sum(stored(parameter) for parameter in group if parameter in trained),
         keep=None if unit.reshard is None else not unit.reshard,
+        cast_bytes=sum(whole(p) * p.compute_dtype.itemsize for p in cast),
+        packed_weight_bytes=sum(packed(p, p.compute_dtype) for p in read),
+        packed_gradient_bytes=sum(packed(p, p.reduce_dtype, True) for p in written),
+        early_gradient_bytes=sum(whole(p) * p.reduce_dtype.itemsize for p in early),
     )
 
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from shardweave.plan.machine import Link
 
 _MIB = 2**20
+# On NCCL, a tensor with parts of this size has a collective of its own within its bucket's kernel.
+# Smaller ones are copied into one buffer and out again.
+UNPACKED_BYTES = _MIB // 2
 
 
 class Demand(NamedTuple):

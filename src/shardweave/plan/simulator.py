@@ -1,7 +1,7 @@
 """Predicts when every operation of a program runs, and how much memory is held."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from shardweave.plan import program as codes
 from shardweave.plan.checker import execution_order
 from shardweave.plan.machine import Link, Machine
 from shardweave.plan.program import Op, Program
-from shardweave.plan.workload import Cost, Structure, Task
+from shardweave.plan.workload import Cost, Pack, Structure, Task
 
 _OPTIMIZER_STATES = 2  # As Adam has.
 _OPTIMIZER_PASSES = 3.5  # It reads four tensors and writes three.
@@ -73,12 +73,18 @@ class _Rank:
         }
         self.total = self.peak = sum(self.held.values())
         self.peak_parts = dict(self.held)
-        self.unreduced: set[int] = set()
+        self.unreduced: dict[int, int] = {}  # Bytes, by pack.
         self.reduced: set[int] = set()
         self.reads_done: dict[tuple[int, int], int] = {}
         self.finishes: dict[Op, float] = {}
         self.spans: list[Span] = []
         self.memory: list[tuple[float, int]] = []
+
+    def write(self, pack: int, nbytes: int) -> None:
+        """See that this much of a pack's gradient exists."""
+        if (more := nbytes - self.unreduced.get(pack, 0)) > 0:
+            self.unreduced[pack] = nbytes
+            self.hold("unreduced gradients", more)
 
     def hold(self, part: str, nbytes: int) -> None:
         self.held[part] += nbytes
@@ -156,20 +162,19 @@ class _Simulation:
         ranks: int = getattr(self.machine.layout, name)
         return nbytes * (ranks - 1) / ranks
 
-    def staging(self, bucket: int, nbytes: int) -> int:
-        """What is copied to or from a wire buffer. Gloo sends all but small tensors in place."""
-        packs = self.program.buckets[bucket]
-        alone = len(packs) == 1 and len(self.packs[packs[0]].parameters) == 1
-        return 0 if alone or self.machine.staged or self.machine.layout.shard == 1 else nbytes
+    def staging(self, bucket: int, packed_bytes: Callable[[Pack], int]) -> int:
+        """What is copied to or from a wire buffer. Gloo sends all but tiny tensors in place."""
+        packs = [self.packs[pack] for pack in self.program.buckets[bucket]]
+        alone = len(packs) == 1 and len(packs[0].parameters) == 1
+        return 0 if alone or self.machine.staged else sum(map(packed_bytes, packs))
 
     def compute(self, index: int, rank: _Rank, op: Op) -> None:
         task = Task(op.code, op.subject)
         cost = self.costs[task]
         start = rank.clock
         for pack in self.writes.get(task, ()):
-            if pack not in rank.unreduced:
-                rank.unreduced.add(pack)
-                rank.hold("unreduced gradients", self.packs[pack].gradient_bytes)
+            sizes = self.packs[pack]
+            rank.write(pack, sizes.early_gradient_bytes if op.code == "B" else sizes.gradient_bytes)
         if task in self.tables and self.tables[task] not in rank.reduced:
             rank.reduced.add(self.tables[task])
             rank.hold("gradients", self.packs[self.tables[task]].trained_bytes)
@@ -200,14 +205,17 @@ class _Simulation:
         rank.finishes[op] = self.transfer(index, "shard", op, self.remote(nbytes), rank.clock)
 
     def await_gather(self, index: int, rank: _Rank, op: Op) -> None:
-        staging = self.staging(op.subject, self.gathered(op.subject))
+        staging = self.staging(op.subject, lambda pack: pack.packed_weight_bytes)
+        cast = sum(self.packs[pack].cast_bytes for pack in self.program.buckets[op.subject])
+        rank.hold("gathered weights", cast)
         rank.clock = max(rank.clock, rank.finishes[op.coded(codes.GATHER)])
-        rank.clock += self.machine.device.copy_seconds(staging)
+        rank.clock += self.machine.device.copy_seconds(staging + 1.5 * cast)
         rank.hold("communication buffers", staging)
         rank.hold("communication buffers", -staging)
 
     def free(self, index: int, rank: _Rank, op: Op) -> None:
-        rank.hold("gathered weights", -self.packs[op.subject].gathered_bytes)
+        pack = self.packs[op.subject]
+        rank.hold("gathered weights", -pack.gathered_bytes - pack.cast_bytes)
 
     def reduced(self, bucket: int) -> tuple[int, int, int]:
         """A bucket's sharded and whole gradients, and the buffers its reduction holds."""
@@ -220,11 +228,13 @@ class _Simulation:
 
     def reduce(self, index: int, rank: _Rank, op: Op) -> None:
         scattered, whole, buffers = self.reduced(op.subject)
-        packed = self.staging(op.subject, scattered) + whole
-        rank.hold("unreduced gradients", packed - scattered - whole)
+        packed = self.staging(op.subject, lambda pack: pack.packed_gradient_bytes)
+        if self.machine.layout.data_ranks > 1:
+            packed += whole
+        written = sum(rank.unreduced.pop(pack, 0) for pack in self.program.buckets[op.subject])
+        rank.hold("unreduced gradients", packed - written)
         rank.hold("communication buffers", buffers)
         rank.hold("unreduced gradients", -packed)
-        rank.unreduced.difference_update(self.program.buckets[op.subject])
         rank.clock += self.machine.device.copy_seconds(packed)
         end = self.transfer(index, "shard", op, self.remote(scattered + 2 * whole), rank.clock)
         across = 2 * self.remote(whole, "replicate")

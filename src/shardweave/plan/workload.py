@@ -30,6 +30,11 @@ class Pack:
     stored_bytes: int  # One rank's share of the parameters.
     trained_bytes: int  # One rank's share of those that get gradients.
     keep: bool | None = None  # Whether it stays gathered, where the user has said.
+    cast_bytes: int = 0  # The copies of unsharded parameters that compute in another dtype.
+    # The parts of `gathered_bytes` and `scattered_bytes` that are copied on their way through NCCL.
+    packed_weight_bytes: int = 0
+    packed_gradient_bytes: int = 0
+    early_gradient_bytes: int = 0  # Of the gradients that B writes, which need not wait for W.
 
     @property
     def gradient_bytes(self) -> int:

@@ -1,15 +1,15 @@
 """Runs one rank's program for one step."""
 
-import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardweave import allocator
 from shardweave.comm.channel import Channel
 from shardweave.comm.watchdog import watchdog
+from shardweave.devices import allocator
 from shardweave.graph import ir
 from shardweave.graph.ir import Given, Sink, Value
 from shardweave.graph.slicing import Edge
@@ -20,7 +20,7 @@ from shardweave.plan.program import Op
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import Task
 from shardweave.runtime import lookups, messages
-from shardweave.runtime.routines import Executable, add_product
+from shardweave.runtime.routines import Executable
 from shardweave.runtime.totals import Totals
 from shardweave.sharding import transfer
 from shardweave.sharding.parameter import Parameter
@@ -42,13 +42,11 @@ class Loaded:
         if self.tables:
             lookups.channel_for(self.fabric)
         # One channel for each direction, opened in an order that all ranks share.
-        self.hops: dict[tuple[int, ...], Channel] = {}
-        for ends in sorted({message[1:] for message in program.messages}):
-            if self.rank in ends:
-                self.hops[ends] = self.fabric.across("hop", ends)
-                self.hops[ends].transfer(
-                    torch.zeros(1, device=self.fabric.device), "greeting"
-                ).wait()
+        self.hops: dict[tuple[int, ...], Channel] = {
+            ends: self.fabric.across("hop", ends)
+            for ends in sorted({message[1:] for message in program.messages})
+            if self.rank in ends
+        }
         self.ties = {
             holders: self.fabric.across("data", holders)
             for holders in sorted(set(program.holders))
@@ -99,19 +97,20 @@ class Interpreter:
             codes.TIE: self.tie,
         }
         trim_at = self.first_large_op() if trim_heap else None
-        origin = start = time.perf_counter()
+        hardware = self.fabric.hardware
+        events = [] if spans is None else [hardware.record_event(timed=True)]
         for index, (op, label) in enumerate(self.loaded.ops):
             watchdog.activity = label
             if index == trim_at:
-                allocator.return_freed_pages()
+                hardware.return_freed_memory()
             handlers[op.code](op, label)
-            if spans is not None:
-                if self.fabric.device.type == "cuda":
-                    torch.cuda.current_stream().synchronize()
-                end = time.perf_counter()
-                spans.append(Span(op, start - origin, end - origin))
-                start = end
+            if events:
+                events.append(hardware.record_event(timed=True))
         self.add_rows()
+        if spans is not None:
+            events[-1].synchronize()
+            moments = [events[0].elapsed_time(event) / 1e3 for event in events]
+            spans += (Span(op, *ends) for (op, _), ends in zip(self.loaded.ops, pairwise(moments)))
         return self.totals
 
     def first_large_op(self) -> int:
@@ -167,7 +166,9 @@ class Interpreter:
         target, first = sink.target, tensors[0]
         if sink.kind == ir.PRODUCT:
             total = self.unreduced.get(target)
-            self.unreduced[target] = add_product(total, first, tensors[1], target.reduce_dtype)
+            self.unreduced[target] = self.fabric.hardware.add_product(
+                total, first, tensors[1], target.reduce_dtype
+            )
         elif sink.kind == ir.GRADIENT and target in self.unreduced:
             self.unreduced[target].add_(first)
         elif sink.kind == ir.GRADIENT:
@@ -178,7 +179,7 @@ class Interpreter:
             table, padding = target
             if table not in self.unreduced:
                 self.unreduced[table] = first.new_zeros(table.shape, dtype=table.reduce_dtype)
-            lookups.scatter_rows(self.unreduced[table], first, tensors[1], padding)
+            lookups.scatter_rows(self.fabric, self.unreduced[table], first, tensors[1], padding)
         elif sink.kind == ir.ROWS:
             table, padding = target
             self.rows.append(
@@ -199,7 +200,7 @@ class Interpreter:
 
     def add_rows(self) -> None:
         for table, rows, gradients in self.rows:
-            lookups.add_rows(self.totals.of(table), rows, gradients)
+            self.fabric.hardware.add_rows(self.totals.of(table), rows, gradients)
         self.rows = []
 
     def members(self, op: Op, by_pack: Sequence[list[Parameter]]) -> list[Parameter]:

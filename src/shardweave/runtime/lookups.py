@@ -1,6 +1,7 @@
 """Embedding lookups that move the rows a batch uses, not the table.
 
-Gathering a large table would stall the start of a step, and reducing its gradient the end.
+Gathering a large table would stall the start of a step, and reducing its gradient the end. But the
+host must read the indices to route them, so a GPU gathers the table instead.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ _ROWS_PER_TOKEN = 4
 
 def large_tables(sharding: Sharding, tokens: int) -> set[Parameter]:
     """The embeddings of which a step of `tokens` per rank can use only a small part."""
+    if sharding.fabric.shards.native:
+        return set()
     return {
         parameter
         for parameter in sharding.parameters
@@ -77,7 +80,8 @@ def return_rows(
     label = f"row gradients of {table.name}"
     route = _Route(fabric, table, indices.flatten(), label)
     flat = gradients.reshape(-1, table.shape[1]).to(table.reduce_dtype)
-    summed = add_rows(flat.new_zeros(len(route.rows), table.shape[1]), route.inverse, flat)
+    summed = flat.new_zeros(len(route.rows), table.shape[1])
+    fabric.hardware.add_rows(summed, route.inverse, flat)
     summed.masked_fill_((route.rows == padding)[:, None], 0)
     rows, summed = (
         route.own_rows,
@@ -91,15 +95,12 @@ def return_rows(
     return rows, summed
 
 
-def scatter_rows(total: Tensor, gradients: Tensor, indices: Tensor, padding: int) -> None:
+def scatter_rows(
+    fabric: Fabric, total: Tensor, gradients: Tensor, indices: Tensor, padding: int
+) -> None:
     """Add one lookup's gradient in place, without making a table of zeros for it."""
     rows = indices.flatten()
     flat = gradients.reshape(len(rows), total.shape[1]).to(total.dtype)
-    add_rows(total, rows, flat.masked_fill((rows == padding)[:, None], 0) if padding >= 0 else flat)
-
-
-def add_rows(total: Tensor, rows: Tensor, gradients: Tensor) -> Tensor:
-    """In a fixed order on every device, so that replicas stay equal to the bit."""
-    if total.is_cuda:
-        return total.index_put_((rows,), gradients, accumulate=True)
-    return total.index_add_(0, rows, gradients)
+    if padding >= 0:
+        flat = flat.masked_fill((rows == padding)[:, None], 0)
+    fabric.hardware.add_rows(total, rows, flat)

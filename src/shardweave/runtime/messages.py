@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
-from shardweave.comm.channel import Channel, Pending
+from shardweave.comm.channel import Channel
+from shardweave.comm.endpoint import Pending
 from shardweave.comm.packing import Row
 from shardweave.graph.ir import Meta
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from shardweave.errors import PlanError, UsageError, suggest
@@ -49,7 +48,7 @@ class Options:
     ) -> "Options":
         if type(microbatches) is not int or microbatches < 1:
             raise UsageError(f"microbatches={microbatches!r}: give a whole number from 1 up.")
-        compiling = wants_compiling(compile, sharding.fabric.device)
+        compiling = wants_compiling(compile, sharding.fabric.hardware)
         fixed = {name: s.recompute for name, s in sharding.settings.items() if s.recompute}
         if not isinstance(recompute, str):
             chosen = [
@@ -147,11 +146,8 @@ def _saved(plan: Any) -> dict[str, Any]:
 
 def free_memory(sharding: Sharding) -> int:
     """What this rank may use if no budget is given."""
-    device = sharding.fabric.device
-    if device.type == "cuda":
-        return int(0.9 * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)))
-    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if (report := Path("/proc/meminfo")).exists():
-        available = 1024 * int(report.read_text().split("MemAvailable:")[1].split()[0])
-    held = sum(p.local.nbytes for p in sharding.parameters if not p.local.is_meta)
-    return int(0.9 * available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))) + held
+    fabric = sharding.fabric
+    # The model's own tensors count in a plan. Whatever else the user holds does not.
+    own = [*(p.local for p in sharding.parameters), *(b.tensor for b in sharding.buffers)]
+    held = sum(tensor.nbytes for tensor in own if tensor.device == fabric.device)
+    return int(0.9 * (fabric.hardware.free_bytes(fabric.ranks_on_host) + held))

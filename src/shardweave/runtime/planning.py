@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from shardweave.comm.calibration import calibrate
+from shardweave.comm.fabric import Fabric
 from shardweave.errors import PlanError, listing
 from shardweave.graph.kernels import Kernels
 from shardweave.graph.variants import Call, Variant
@@ -47,6 +49,17 @@ def estimates(variant: Variant, levels: Sequence[str], device: Device, fused: bo
     }
 
 
+def _connect_neighbours(fabric: Fabric) -> None:
+    """Communicators take device memory, so the usual ones must exist before what is free is read."""
+    last, own = fabric.layout.pipeline - 1, fabric.place.pipeline
+    hops = {*pairwise(range(last + 1)), (last, 0)} if last else set()
+    for ends in sorted(hops | {hop[::-1] for hop in hops}):
+        if own in ends:
+            fabric.across("hop", ends)
+    if last and own in (0, last):  # For a head that is tied to the embedding.
+        fabric.across("data", (0, last))
+
+
 class Planner:
     """The first plan places the parameters; later ones, for other graphs or counts, keep them there."""
 
@@ -54,6 +67,8 @@ class Planner:
         self.sharding, self.options, self.kernels = sharding, options, kernels
         self.fabric = sharding.fabric
         self.machine = calibrate(self.fabric)
+        if self.fabric.hardware.is_asynchronous:
+            _connect_neighbours(self.fabric)
         self.budget = options.budget or min(
             self.fabric.control.share(_OCCASION, free_memory(sharding))
         )
@@ -171,7 +186,7 @@ class Planner:
                     if is_here and level == levels[task.segment] and signature not in own:
                         own[signature] = routine.prepare(self.kernels)
         with control.together("timing regions"):
-            results = measure(own, call.sizes, self.kernels.compiling, self.fabric.device)
+            results = measure(own, call, self.kernels.compiling, self.fabric.hardware)
         rows = [(*key, results[name]) for key, name in signatures.items() if name in results]
         is_witness = abs(self.fabric.data.index - data_rank) < _WITNESSES
         shared = control.share(_OCCASION, rows if is_witness else [])

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardweave.cache import digest
@@ -65,7 +64,7 @@ class Routine:
                 self._strides[sizes] = [value.meta.concrete(sizes).stride for value in self.results]
             tensors = self._body(*map(sizes, self.body.sizes), *map(fetch, self.body.inputs))
             for value, tensor, stride in zip(self.results, tensors, self._strides[sizes]):
-                results[value] = tensor if tensor.stride() == stride else _restrided(tensor, stride)
+                results[value] = restrided(tensor, stride)
         if not self.region.sinks:
             return results, ()
         inputs = [
@@ -74,8 +73,10 @@ class Routine:
         return results, self._views(*map(sizes, self.views.sizes), *inputs)
 
 
-def _restrided(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
+def restrided(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
     """Other regions were compiled for the traced strides, which a kernel need not keep."""
+    if tensor.stride() == stride:
+        return tensor
     if all(size < 2 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), stride)):
         return tensor.as_strided(tensor.shape, stride)
     return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
@@ -137,10 +138,3 @@ def buffer_writers(regions: Mapping[Task, Region], rank_of: Sequence[int]) -> di
                     "another. Choose split_points that keep its uses together."
                 )
     return writers
-
-
-def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """`total + left @ right`, in the product's own pass over memory where dtypes allow."""
-    if total is None:
-        return torch.mm(left, right).to(dtype)
-    return total.addmm_(left, right) if left.dtype == dtype else total.add_(torch.mm(left, right))

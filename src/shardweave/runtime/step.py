@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,8 @@ import torch
 from torch import Tensor
 
 from shardweave.cache import digest
+from shardweave.comm.control import union
+from shardweave.comm.endpoint import Matching
 from shardweave.comm.watchdog import watchdog
 from shardweave.errors import CaptureError, RankError, ShardweaveWarning, UsageError, listing
 from shardweave.graph import batches
@@ -22,7 +23,7 @@ from shardweave.plan.plan import Plan
 from shardweave.plan.program import COMPUTE, Op
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import Structure
-from shardweave.runtime import planning, uncaptured
+from shardweave.runtime import agreement, planning, uncaptured
 from shardweave.runtime.interpreter import Interpreter, Loaded
 from shardweave.runtime.options import Options
 from shardweave.runtime.routines import Executable
@@ -109,7 +110,7 @@ class Step:
                 else batches.listed(listed)
             )
         except UsageError as error:
-            self._fabric.control.settle(_occasion(training), None, error)
+            self._fabric.control.fold(agreement.occasion_of(training), [], union, error)
         loaded, calls, uneven = self._meet(parts, training)
         while loaded and not self._still_hold(calls, loaded):
             calls = self._variants.resolve(parts, training)
@@ -126,7 +127,8 @@ class Step:
                     error
                 )  # The others are part-way through the plan, and cannot leave it.
                 raise
-        return totals.finish()
+        with self._fabric.matching(Matching.PROVEN):
+            return totals.finish()
 
     def _still_hold(self, calls: Sequence[Call], loaded: Loaded) -> bool:
         """Compile. That may narrow the sizes for which a symbolic graph is valid."""
@@ -143,15 +145,18 @@ class Step:
                 call.variant.derived["draws"] for call in calls
             ):
                 stack.enter_context(
-                    randomness.own_stream(fabric.device, fabric.control.index, always_advance=True)
+                    randomness.own_stream(
+                        fabric.hardware, fabric.control.index, always_advance=True
+                    )
                 )
             # Whatever autocast was to do is in the graph already.
             with (
                 torch.no_grad(),
                 torch.autocast(fabric.device.type, enabled=False),
-                fabric.proven(),
+                fabric.matching(Matching.PROVEN),
             ):
-                trim_heap = bool(self._options.budget) and fabric.device.type == "cpu"
+                # A GPU's allocator gives memory back by itself, and stops the host to do so.
+                trim_heap = bool(self._options.budget) and not fabric.hardware.is_asynchronous
                 return Interpreter(loaded, work).run(spans, trim_heap)
 
     def _executable(self, variant: Variant, loaded: Loaded) -> Executable:
@@ -189,7 +194,7 @@ class Step:
 
         Also says whether ranks have different numbers of micro-batches.
         """
-        control, pipelined = self._fabric.control, self._fabric.layout.pipeline > 1
+        pipelined = self._fabric.layout.pipeline > 1
         calls: list[Call] = []
         refusal, failure = self._uncapturable.get(training), None
         try:
@@ -201,30 +206,21 @@ class Step:
             refusal = str(error)
         except Exception as error:
             failure, calls = error, []
-        keys = sorted({self._structure(call.variant)[1:] for call in calls})
-        mine = [refusal, len(parts), keys, self._fingerprint(calls) if pipelined else 0]
-        refusals, counts, all_keys, prints = zip(
-            *control.settle(_occasion(training), mine, failure)
-        )
-        uneven = len(set(counts)) > 1
-        if refusal := next(filter(None, refusals), None):
+        cores = sorted({self._structure(call.variant)[1] for call in calls})
+        keys = sorted({self._structure(call.variant)[2] for call in calls})
+        own = agreement.Proposal(refusal, len(parts), cores, keys)
+        checksum = self._checksum(parts) if pipelined and not failure else 0
+        proposals = agreement.exchange(self._fabric, training, own, checksum, failure)
+        counts = {proposal.microbatches for proposal in proposals}
+        uneven = len(counts) > 1
+        if refusal := next(filter(None, (proposal.refusal for proposal in proposals)), None):
             self._fall_back(refusal, training)
             return None, [], uneven
-        width = self._fabric.data.size
-        if stray := [r for at, r in enumerate(control.ranks) if prints[at] != prints[at % width]]:
-            raise RankError(
-                f"Rank {stray[0]} got another batch than the first rank of its pipeline. "
-                "Choose each rank's data by data_rank(mesh), not by its rank."
-            )
-        key = max(counts), frozenset(whole for rank_keys in all_keys for _, whole in rank_keys)
+        key = max(counts), frozenset(key for proposal in proposals for key in proposal.keys)
         if key not in self._loaded:
-            cores = [sorted({core for core, _ in rank_keys}) for rank_keys in all_keys]
-            if len(cores[0]) > 1 and not pipelined and cores.count(cores[0]) == len(cores):
-                return (
-                    None,
-                    [],
-                    uneven,
-                )  # Micro-batches take different paths, but alike on all ranks.
+            # Micro-batches that take different paths, but alike on all ranks, can run eagerly.
+            if len(cores) > 1 and not pipelined and all(p.cores == cores for p in proposals):
+                return None, [], uneven
             with torch.autocast(self._fabric.device.type, enabled=False):
                 plan = self._planner.plan(calls, self._agreed(calls), max(counts))
             self._loaded[key] = Loaded(plan, self._sharding)
@@ -248,17 +244,10 @@ class Step:
             first, links=tuple(sorted({link for _, each in found for link in each.links}))
         )
 
-    def _fingerprint(self, calls: Sequence[Call]) -> int:
-        """Stages that read different data would train on nonsense. A GPU checks only at first."""
-        checksum = 0
-        for call in calls:
-            for tensor in call.given[: len(call.shapes)]:
-                checksum = zlib.crc32(repr(tensor.shape).encode(), checksum)
-                if self._sharding.stored and (tensor.is_cpu or self._steps < 2):
-                    checksum = zlib.crc32(
-                        tensor.cpu().view(-1).view(torch.uint8).numpy().data, checksum
-                    )
-        return checksum
+    def _checksum(self, parts: Sequence[Microbatch]) -> int:
+        """Stages that read different data would train on nonsense. A GPU is asked only at first."""
+        is_step = self._sharding.stored  # An example batch need only have the right shapes.
+        return agreement.batch_checksum(parts, is_step, on_device=is_step and self._steps < 2)
 
     def _fall_back(self, refusal: str, training: bool) -> None:
         if self._fabric.layout.pipeline > 1:
@@ -274,10 +263,6 @@ class Step:
         self._uncapturable[training] = refusal
         if training:
             self._latest = None
-
-
-def _occasion(training: bool) -> str:
-    return "starting a training step" if training else "starting an evaluation step"
 
 
 def _difference(rank: int, structure: Structure, other_rank: int, other: Structure) -> str:

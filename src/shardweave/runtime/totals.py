@@ -1,13 +1,14 @@
 """A step's reduced gradients, held back until its total weight is known."""
 
-from collections.abc import Sequence
+import operator
+from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from shardweave import _torch
 from shardweave.comm.fabric import Fabric
-from shardweave.comm.watchdog import watchdog
 from shardweave.sharding.parameter import Parameter
 from shardweave.sharding.transfer import Reduction
 
@@ -31,19 +32,36 @@ class Totals:
         return self.gradients[parameter]
 
     def finish(self) -> Tensor:
-        """Add the gradients to `.grad`, and return the loss. A step that fails adds nothing."""
-        own: Sequence[float] = (
-            torch.stack(self.losses).sum(0).tolist() if self.losses else (0.0, 0.0)
-        )
-        if self.fabric.device.type == "cuda":
-            # An aborted collective leaves junk, not an error.
-            torch.cuda.synchronize(self.fabric.device)
-        watchdog.check()
-        total, weight = map(sum, zip(*self.fabric.control.share("finishing a step", own)))
-        scale = 1 / weight if weight else 0.0
-        if self.gradients:
-            _torch.scale_each(list(self.gradients.values()), scale)
+        """Add the gradients to `.grad`, and return the loss. Nothing here waits for the device."""
+        total, weight = self._summed_losses()
+        scale = torch.where(weight != 0, weight.reciprocal(), 0) * self.fabric.hardware.health()
+        _scale(self.gradients.values(), scale)
         while self.gradients:
             parameter, gradient = self.gradients.popitem()
             parameter.accumulate(gradient)
-        return torch.tensor(total * scale, device=self.fabric.device)
+        return (total * scale).to(torch.get_default_dtype())
+
+    def _summed_losses(self) -> Tensor:
+        fabric, occasion = self.fabric, "finishing a step"
+        nothing = torch.zeros(2, dtype=torch.float64, device=fabric.device)
+        own = torch.stack([nothing, *self.losses]).sum(0)
+        if fabric.everyone.native:
+            return fabric.everyone.all_reduce([own], "the step's loss").wait()[0]
+        # Gloo's own sum goes round a ring, in as many hops as there are ranks.
+        summed = fabric.control.fold(
+            occasion, own.tolist(), lambda *two: [*map(operator.add, *two)]
+        )
+        return own.new_tensor(summed)
+
+
+def _scale(gradients: Iterable[Tensor], scale: Tensor) -> None:
+    by_dtype = defaultdict(list)
+    for gradient in gradients:
+        by_dtype[gradient.dtype].append(gradient)
+    for dtype, group in by_dtype.items():
+        if dtype.itemsize >= torch.float32.itemsize:
+            _torch.scale_each(group, scale.to(dtype))
+        else:  # A scale with no dimension would itself be rounded to the gradient's dtype.
+            single = scale.float().view(1)
+            for gradient in group:
+                torch.atleast_1d(gradient).mul_(single)

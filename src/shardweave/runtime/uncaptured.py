@@ -18,7 +18,7 @@ def run(
     subject: Subject, microbatches: Sequence[Microbatch], training: bool, uneven: bool
 ) -> Totals:
     """With `uneven` counts, ranks can share only one gather and one reduction of each unit."""
-    model, device = subject.sharding.model, subject.sharding.fabric.device
+    model, hardware = subject.sharding.model, subject.sharding.fabric.hardware
     engine: Engine = getattr(model, BINDING).engine
     totals = Totals(subject.sharding.fabric)
     reduce_once = uneven or all(unit.reshard is False for unit in subject.sharding.units)
@@ -28,10 +28,10 @@ def run(
             engine.synchronize = not reduce_once or number == len(microbatches)
             try:
                 with torch.set_grad_enabled(training):
-                    result = subject.loss_fn(
-                        model, batches.map_tensors(lambda t: t.to(device), data)
+                    result = subject.loss_fn(model, batches.map_tensors(hardware.upload, data))
+                    total, weight = total_and_weight(
+                        result, torch.full((), share, device=hardware.place)
                     )
-                    total, weight = total_and_weight(result, torch.tensor(share, device=device))
                 totals.losses.append(tally(total, weight))
                 if training:
                     refuse_constant(total)

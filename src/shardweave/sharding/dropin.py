@@ -72,6 +72,7 @@ def unsharded(model: nn.Module) -> Iterator[None]:
             engine.settle()
             for unit in engine.sharding.units:
                 engine.pinned[unit] = engine.fetch(unit)
+            engine.fabric.match()
         yield
     finally:
         for engine in engines:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
-from shardweave.comm.channel import Pending
+from shardweave.comm.endpoint import Matching, Pending
 from shardweave.errors import CaptureError, UsageError
 from shardweave.sharding import randomness, transfer
 from shardweave.sharding.parameter import Parameter
@@ -59,7 +59,7 @@ class Lease:
                 token = _Deliver.apply(use, *(parameter.tensor for parameter in use.parameters))  # type: ignore[no-untyped-call]
                 _torch.run_last_in_backward(token.grad_fn)
             else:  # No gradient arrives through autograd, so the parameters' hooks must not fire.
-                token = torch.empty(0, requires_grad=True)
+                token = torch.empty(0, requires_grad=True, device=self.engine.fabric.device)
             for i, tensor in zip(trained, _Reduce.apply(use, trained, token)):  # type: ignore[no-untyped-call]
                 self._tracked[i] = tensor
         return self._tracked[index]
@@ -197,6 +197,9 @@ class Engine:
                     lease.awaited -= {module}
                     if not lease.awaited or not self._depth:
                         self._release(lease, module)
+        if not self._depth and not _torch.in_backward():
+            with _aside():
+                self.fabric.match()
         if module == "" and torch.is_grad_enabled():
             self._prefetch(backward=True)
 
@@ -206,7 +209,7 @@ class Engine:
         if _torch.in_backward():  # Activation checkpointing is running a block again.
             return
         if module == "" and self.fabric.data.size > 1:
-            stack.enter_context(randomness.own_stream(self.fabric.device, self.fabric.data.index))
+            stack.enter_context(randomness.own_stream(self.fabric.hardware, self.fabric.data.index))
         self.settle()
         while self._flying:  # Left by a backward that raised.
             self._flying.popleft().wait()
@@ -248,7 +251,9 @@ class Engine:
         return self._leases[unit].read(index)
 
     def start_gather(self, unit: Unit) -> Pending[list[Tensor]]:
-        with _aside():
+        if _torch.in_backward():
+            _torch.after_backward(self.fabric.match)
+        with _aside(), self.fabric.matching(Matching.LATER):
             return transfer.gather(self.fabric, unit.parameters, f"gather {unit.name}")
 
     def fetch(self, unit: Unit) -> list[Tensor]:
@@ -289,19 +294,21 @@ class Engine:
             return None
         if not self._flying:
             _torch.after_backward(self._end_backward)
-        label = f"reduce {unit.name}"
-        reduction = transfer.Reduction(self.fabric, parameters, totals, label, may_differ=True)
-        if self._flying and self.fabric.replicas.size > 1:
-            self._flying[-1].replicate()
-        self._flying.append(reduction)
-        if self.collected is not None:
-            self.collected.append(reduction)
-        if len(self._flying) > _REDUCTIONS_IN_FLIGHT:
-            self._flying.popleft().wait()
+        with self.fabric.matching(Matching.LATER):
+            label = f"reduce {unit.name}"
+            reduction = transfer.Reduction(self.fabric, parameters, totals, label, may_differ=True)
+            if self._flying and self.fabric.replicas.size > 1:
+                self._flying[-1].replicate()
+            self._flying.append(reduction)
+            if self.collected is not None:
+                self.collected.append(reduction)
+            if len(self._flying) > _REDUCTIONS_IN_FLIGHT:
+                self._flying.popleft().wait()
         return reduction
 
     def averaged(self, reduction: transfer.Reduction) -> list[Tensor | None]:
         parts = reduction.wait()
+        self.fabric.match()
         if present := [part for part in parts if part is not None]:
             _torch.scale_each(present, 1 / self.fabric.data.size)
         return parts
@@ -319,6 +326,7 @@ class Engine:
                         if part is not None:
                             parameter.accumulate(part)
         self._flying.clear()
+        self.fabric.match()
 
 
 @contextlib.contextmanager

@@ -3,14 +3,15 @@
 Each module's initialiser gets a seed from its name, so the result depends on no layout.
 """
 
+import inspect
 import zlib
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from shardweave import _torch
-from shardweave.allocator import return_freed_pages
+from shardweave import _torch, devices
+from shardweave.devices import Device
 from shardweave.errors import UsageError, listing
 from shardweave.sharding.parameter import Parameter
 from shardweave.sharding.state import Buffer, Sharding
@@ -19,14 +20,14 @@ from shardweave.wrap import names
 Held = Parameter | Buffer
 
 
-def _blank(like: Tensor) -> Tensor:
+def _blank(like: Tensor, device: torch.device) -> Tensor:
     """Filled with a value that no initialiser gives, to show what they have missed."""
     if like.dtype == torch.bool:
-        return torch.full(like.shape, 2, dtype=torch.uint8).view(torch.bool)
+        return torch.full(like.shape, 2, dtype=torch.uint8, device=device).view(torch.bool)
     mark = (
         torch.nan if like.is_floating_point() or like.is_complex() else torch.iinfo(like.dtype).max
     )
-    return torch.full(like.shape, mark, dtype=like.dtype)
+    return torch.full(like.shape, mark, dtype=like.dtype, device=device)
 
 
 def _is_blank(tensor: Tensor) -> bool:
@@ -35,7 +36,8 @@ def _is_blank(tensor: Tensor) -> bool:
     if tensor.dtype == torch.bool:
         return bool((tensor.view(torch.uint8) == 2).any())
     if tensor.is_floating_point() or tensor.is_complex():
-        return any(part.isnan().any() for part in tensor.flatten().split(2**20))
+        parts = tensor.flatten().split(2**20)
+        return bool(torch.stack([part.isnan().any() for part in parts]).any())
     return bool((tensor == torch.iinfo(tensor.dtype).max).all()) and tensor.numel() > 0
 
 
@@ -50,7 +52,7 @@ def _show(held: Held, value: Tensor) -> None:
     held.put(nn.Parameter(value, requires_grad=False) if isinstance(held, Parameter) else value)
 
 
-def _run_initialisers(model: nn.Module, group: Sequence[Held], seed: int) -> None:
+def _run_initialisers(model: nn.Module, group: Sequence[Held], seed: int, hardware: Device) -> None:
     owners = {module for held in group for module, _ in held.slots}
     modules = dict(model.named_modules())
     involved = {
@@ -59,7 +61,8 @@ def _run_initialisers(model: nn.Module, group: Sequence[Held], seed: int) -> Non
     # Children first, as in a constructor, so that a parent has the last word.
     for name in sorted(involved, key=lambda name: (-len(names.ancestors(name)), name)):
         module = modules[name]
-        torch.default_generator.manual_seed(zlib.crc32(name.encode(), seed))
+        for generator in (torch.default_generator, hardware.generator):
+            generator.manual_seed(zlib.crc32(name.encode(), seed))
         hooks = (getattr(modules[above], "_init_weights", None) for above in names.ancestors(name))
         family = next((hook for hook in hooks if _takes_module(hook)), None)
         if family:
@@ -74,24 +77,26 @@ def _run_initialisers(model: nn.Module, group: Sequence[Held], seed: int) -> Non
 
 def _takes_module(hook: object) -> bool:
     """Whether this is an initialiser in Hugging Face's style: `_init_weights(module)`."""
-    return callable(hook) and getattr(getattr(hook, "__code__", None), "co_argcount", 0) == 2
+    return inspect.ismethod(hook) and len(inspect.signature(hook).parameters) == 1
 
 
 def initialized(
     sharding: Sharding, groups: Sequence[Sequence[Held]], seed: int
 ) -> Iterator[tuple[Held, Tensor]]:
-    """Each tensor of `groups`, whole, on the CPU. Only one group is in memory at a time."""
+    """Each tensor of `groups`, whole. Only one group is in memory at a time."""
+    # GPUs of different models draw different numbers from one seed.
+    hardware = sharding.fabric.hardware if len(set(sharding.fabric.models)) == 1 else devices.HOST
     everything: list[Held] = [*sharding.parameters, *sharding.buffers]
     originals = {held: _current(held) for held in everything}
     try:
         for held, original in originals.items():  # A parent's initialiser may touch any of them.
             _show(held, torch.empty_like(original, device="meta"))
         for group in groups:
-            return_freed_pages()
+            devices.HOST.return_freed_memory()
             for held in group:
-                _show(held, _blank(originals[held]))
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
-                _run_initialisers(sharding.model, group, seed)
+                _show(held, _blank(originals[held], hardware.place))
+            with torch.no_grad(), hardware.keeping_random_state(), hardware.place:
+                _run_initialisers(sharding.model, group, seed, hardware)
             if missed := [held.name for held in group if _is_blank(_current(held))]:
                 raise UsageError(
                     f"Nothing initialises {listing(missed)}, built on the meta device. Give the "

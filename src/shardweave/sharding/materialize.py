@@ -32,7 +32,7 @@ def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None
         rest = [held for held in everything if held not in keys]
         sums = [_checksum(held.tensor) if len(control.ranks) > 1 else 0 for held in rest]
         sums = [None if held.tensor.is_meta else each for held, each in zip(rest, sums)]
-    seed = int(torch.randint(2**31, ())) if None in sums else 0
+    seed = int(torch.randint(2**31, (), device="cpu")) if None in sums else 0
     seeds, tables = zip(*control.share(_OCCASION, [seed, sums]))
     blank = {held for held, first in zip(rest, tables[0]) if first is None}
     with control.together(_OCCASION):

@@ -81,10 +81,9 @@ class Parameter:
         self.put(None if local is None else self.tensor)
 
     def as_gradient(self, local: Tensor) -> Tensor:
-        # A DTensor over the middle of a bucket cannot be deep-copied.
-        return _torch.wrap_like(
-            local.to(self.tensor.dtype, copy=bool(local.storage_offset())), self.tensor
-        )
+        # A view would keep its whole bucket alive, and as a DTensor could not be deep-copied.
+        is_view = local.untyped_storage().nbytes() != local.nbytes
+        return _torch.wrap_like(local.to(self.tensor.dtype, copy=is_view), self.tensor)
 
     def accumulate(self, local: Tensor) -> None:
         """Add this rank's part of a reduced gradient to `.grad`."""

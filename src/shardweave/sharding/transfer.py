@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardweave.comm import collectives
-from shardweave.comm.channel import Pending
+from shardweave.comm.endpoint import Pending
 from shardweave.comm.fabric import Fabric
 from shardweave.comm.packing import Split
 from shardweave.sharding.parameter import Parameter

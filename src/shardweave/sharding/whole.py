@@ -88,6 +88,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
                 wholes[id(buffer.tensor)] = _savers_copy(
                     fabric, buffer.tensor, buffer.holder, buffer.name
                 )
+        fabric.require_sound("collecting the full state dict")
 
     def plain(value: Any) -> Any:
         if id(value) in wholes:

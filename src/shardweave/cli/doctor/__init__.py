@@ -1,0 +1,91 @@
+"""`shardweave doctor`: whether these hosts can train together, and what to change if not."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+from shardweave import launch
+from shardweave.cli.doctor import checks, interfaces, training
+from shardweave.cli.doctor.findings import Finding, Status
+from shardweave.comm.fabric import Fabric
+from shardweave.comm.watchdog import watchdog
+from shardweave.errors import ShardweaveError
+from shardweave.mesh import init
+
+_MEETING_REMEDY = (
+    "Start every rank with the same MASTER_ADDR and MASTER_PORT. The address must be the first "
+    "host's, and the port free there and open to the others. If ranks start slowly, raise --timeout."
+)
+_CONNECTION_REMEDY = (
+    "Let the hosts reach each other on all TCP ports. Set GLOO_SOCKET_IFNAME and "
+    "NCCL_SOCKET_IFNAME to the interface that joins them. NCCL_DEBUG=INFO shows what NCCL tried."
+)
+
+
+def examine(folder: Path, device: str | None, timeout: float, least_bandwidth: float) -> int:
+    """Print the findings, and return the exit status, which is the same on all ranks."""
+    failures = 0
+    for finding in _findings(folder, device, timeout, least_bandwidth):
+        failures += finding.status is Status.FAILED
+        if finding.is_own:
+            print(f"On rank {os.environ.get('RANK', 0)}:\n{finding}", file=sys.stderr, flush=True)
+        elif _is_first():
+            print(finding, flush=True)
+    if _is_first():
+        print(
+            f"\nChecks that failed: {failures}." if failures else "\nAll checks passed.", flush=True
+        )
+    return int(failures > 0)
+
+
+def _is_first() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
+
+
+def _findings(
+    folder: Path, device: str | None, timeout: float, least_bandwidth: float
+) -> Iterator[Finding]:
+    world = launch.world_size()
+    try:
+        store, rank = launch.rendezvous(world, timedelta(seconds=timeout))
+        places = interfaces.survey(store, rank, world)
+    except (ShardweaveError, RuntimeError) as error:
+        yield Finding("launch", Status.FAILED, _said(error), _MEETING_REMEDY, is_own=True)
+        return
+    yield checks.launch(places)
+    found = list(interfaces.check(places))
+    yield from found
+    if any(finding.status is Status.FAILED for finding in found):
+        interfaces.leave_together(store, rank, world)
+        return
+    try:
+        fabric = Fabric.of(init(device=device, timeout=timeout))
+    except ShardweaveError as error:
+        remedy = _CONNECTION_REMEDY if watchdog.fault else ""
+        yield Finding("connections", Status.FAILED, str(error), remedy, is_own=True)
+        return
+    except RuntimeError as error:
+        yield Finding("connections", Status.FAILED, _said(error), _CONNECTION_REMEDY, is_own=True)
+        return
+    rest: dict[str, Callable[[], Iterator[Finding]]] = {
+        "devices": partial(checks.devices, fabric),
+        "links": partial(checks.links, fabric, [place.host for place in places], least_bandwidth),
+        "folder": partial(checks.folder, fabric, folder),
+        "training": partial(training.check, fabric),
+    }
+    for name, check in rest.items():
+        try:
+            yield from check()
+        except (ShardweaveError, RuntimeError) as error:
+            watchdog.announce(error)
+            remedy = "Look at the device of the rank that is named, and at its system log."
+            yield Finding(name, Status.FAILED, str(error), remedy, is_own=True)
+            return
+    fabric.control.share("finishing the checks")  # A launcher stops all ranks when one has failed.
+
+
+def _said(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,150 @@
+"""What shardweave needs of a device."""
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from shardweave import _torch
+
+
+class Event(Protocol):
+    """A point in a device's queue of work, as `torch.cuda.Event` is."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, end: Any, /) -> float:
+        """In milliseconds."""
+
+
+class Device(ABC):
+    """One rank's device: its queue, its memory, its collectives and its kernels."""
+
+    # Whether the host only queues work. Collectives then follow NCCL's rules: they match by order
+    # alone, `wait()` may return before they end, and reading a value stops the host.
+    is_asynchronous: ClassVar[bool]
+    process_group_backend: ClassVar[str]
+    compiler: ClassVar[str]  # What Inductor needs, for messages.
+    # A product and a copy that are large enough to show the device's full speed.
+    probe_side: ClassVar[int]
+    probe_dtype: ClassVar[torch.dtype]
+    probe_bytes: ClassVar[int]
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+        self._is_poisoned = False
+
+    @abstractmethod
+    def activate(self) -> None:
+        """Make this the calling thread's device."""
+
+    @abstractmethod
+    def model(self) -> str:
+        """Equal for devices that are equally fast, and draw the same numbers from one seed."""
+
+    def serial_number(self) -> str | None:
+        """For a device that ranks cannot share, what tells it from all others."""
+        return None
+
+    # The queue
+
+    @abstractmethod
+    def record_event(self, timed: bool = False) -> Event: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until all queued work is done."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """`tensor` on this device, without waiting for the queue."""
+        return tensor.to(self.place)
+
+    def poison(self) -> None:
+        """From any thread: turn `health` to NaN, even where it is already queued."""
+        self._is_poisoned = True
+
+    def health(self) -> Tensor:
+        """1, or NaN if collectives were aborted before the queue got here. They then leave junk."""
+        value = math.nan if self._is_poisoned else 1.0
+        return torch.full((), value, dtype=torch.float64, device=self.place)
+
+    def new_backend(self, store: _torch.Store, rank: int, size: int, timeout: timedelta) -> Any:
+        """A communicator for this device's tensors."""
+        return _torch.new_backend(store, rank, size, "gloo", timeout)
+
+    # Memory
+
+    @abstractmethod
+    def free_bytes(self, ranks_on_host: int) -> int:
+        """What this rank can still allocate."""
+
+    @abstractmethod
+    def peak_bytes(self, function: Callable[[], object]) -> int | None:
+        """The most that `function` has allocated at once, or None if that cannot be measured."""
+
+    @abstractmethod
+    def high_water_bytes(self) -> int:
+        """The most that this process has held."""
+
+    @abstractmethod
+    def return_freed_memory(self) -> None:
+        """Give back to the system what the allocator keeps for reuse."""
+
+    # Kernels
+
+    @property
+    @abstractmethod
+    def generator(self) -> torch.Generator: ...
+
+    @contextlib.contextmanager
+    def keeping_random_state(self) -> Iterator[None]:
+        """Whatever is drawn in here, on this device or on the host, leaves the user's streams be."""
+        states = [(each, each.get_state()) for each in (torch.default_generator, self.generator)]
+        try:
+            yield
+        finally:
+            for generator, state in states:
+                generator.set_state(state)
+
+    @abstractmethod
+    def has_compiler(self) -> bool: ...
+
+    @abstractmethod
+    def fill_for_timing(self, tensor: Tensor) -> Tensor:
+        """Fill with made-up floats, on which kernels are as fast as on real ones."""
+
+    @abstractmethod
+    def add_rows(self, total: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
+        """`total[rows] += terms` in a fixed order, so that replicas stay equal to the bit."""
+
+    def add_product(
+        self, total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """`total + left @ right`, in the product's own pass over memory where dtypes allow."""
+        if total is None:
+            return torch.mm(left, right).to(dtype)
+        if left.dtype == dtype:
+            return total.addmm_(left, right)
+        return total.add_(torch.mm(left, right))
+
+    @abstractmethod
+    def shares_attention_heads(self, query: Tensor, value: Tensor) -> bool:
+        """Whether fused attention takes fewer heads of keys and values than of queries."""
+
+    def prefers_onednn(self) -> bool:
+        """For large fp32 matrix products."""
+        return False
+
+    def prefers_bf16(self) -> bool:
+        return False
+
+    def allow_tf32(self) -> bool:
+        """Let fp32 products use TF32, and say whether this device has it."""
+        return False

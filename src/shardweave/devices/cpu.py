@@ -1,0 +1,103 @@
+"""A CPU: work is done by the time a call returns, and ranks of one host share its memory."""
+
+import contextlib
+import functools
+import os
+import platform
+import resource
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shardweave import _torch
+from shardweave.devices import allocator
+from shardweave.devices.base import Device, Event
+
+# Sums of larger made-up values drive exponentials into denormals, on which a CPU crawls.
+_SMALL = 1 / 32
+
+
+class Moment:
+    """An event on a device that has no queue."""
+
+    def __init__(self) -> None:
+        self._seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        return None
+
+    def elapsed_time(self, end: "Moment", /) -> float:
+        return 1e3 * (end._seconds - self._seconds)
+
+
+class Cpu(Device):
+    is_asynchronous = False
+    process_group_backend = "gloo"
+    compiler = "C++ compiler (install g++, or set CXX)"
+    probe_side, probe_dtype, probe_bytes = 512, torch.float32, 2**25
+
+    def activate(self) -> None:
+        allocator.keep_freed_pages()
+
+    def model(self) -> str:
+        return f"CPU of {platform.node()}"
+
+    def record_event(self, timed: bool = False) -> Event:
+        return Moment()
+
+    def synchronize(self) -> None:
+        return None
+
+    def free_bytes(self, ranks_on_host: int) -> int:
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if (report := Path("/proc/meminfo")).exists():
+            available = 1024 * int(report.read_text().split("MemAvailable:")[1].split()[0])
+        return available // ranks_on_host
+
+    def peak_bytes(self, function: Callable[[], object]) -> int | None:
+        return _torch.peak_cpu_bytes(function)
+
+    def high_water_bytes(self) -> int:
+        unit = 1 if sys.platform == "darwin" else 1024
+        return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def return_freed_memory(self) -> None:
+        allocator.return_freed_pages()
+
+    @property
+    def generator(self) -> torch.Generator:
+        return torch.default_generator
+
+    def has_compiler(self) -> bool:
+        names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
+        return any(map(shutil.which, names))
+
+    def fill_for_timing(self, tensor: Tensor) -> Tensor:
+        return tensor.fill_(_SMALL)
+
+    def add_rows(self, total: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
+        return total.index_add_(0, rows, terms)
+
+    def shares_attention_heads(self, query: Tensor, value: Tensor) -> bool:
+        return True
+
+    def prefers_onednn(self) -> bool:
+        """Torch's MKL has slower code for AMD. No timing decides this, so a run repeats exactly."""
+        onednn = torch.backends.mkldnn
+        return bool(onednn.is_available() and onednn.enabled and _is_amd_with_avx512())
+
+
+@functools.cache
+def _is_amd_with_avx512() -> bool:
+    if torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        with contextlib.suppress(OSError):
+            return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False

@@ -1,0 +1,75 @@
+"""What a launcher has told this process: its rank, where ranks meet, and which GPU is its own."""
+
+import os
+import platform
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardweave import _torch
+from shardweave.errors import ShardweaveWarning, UsageError
+
+_FROM_SLURM = {"RANK": "SLURM_PROCID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
+_DEFAULT_PORT = "29500"
+
+
+def adopt_slurm() -> None:
+    """Under a bare `srun`, give Slurm's numbers the names that torch reads."""
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    if "WORLD_SIZE" in os.environ or tasks == 1:
+        return
+    if "MASTER_ADDR" not in os.environ:
+        warnings.warn(
+            f"srun started {tasks} tasks, and each runs alone. To join them, set MASTER_ADDR to "
+            "the name of the job's first host.",
+            ShardweaveWarning,
+            stacklevel=3,
+        )
+        return
+    os.environ.update({name: os.environ[slurms] for name, slurms in _FROM_SLURM.items()})
+    os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
+
+
+def is_launched() -> bool:
+    """Whether torchrun or Slurm has started this process as a rank."""
+    adopt_slurm()
+    has_place = "LOCAL_RANK" in os.environ or "SLURM_LOCALID" in os.environ
+    return has_place and "WORLD_SIZE" in os.environ
+
+
+def world_size() -> int:
+    if dist.is_initialized():
+        return dist.get_world_size()
+    adopt_slurm()
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rendezvous(world: int, timeout: timedelta) -> tuple[_torch.Store, int]:
+    """The store at which ranks meet, and this rank."""
+    if dist.is_initialized():
+        return _torch.default_store(), dist.get_rank()
+    if world == 1:
+        return dist.HashStore(), 0
+    if missing := [n for n in ("RANK", "MASTER_ADDR", "MASTER_PORT") if n not in os.environ]:
+        raise UsageError(
+            f"WORLD_SIZE is {world}, but {' and '.join(missing)} must be set too. Start the ranks "
+            "with torchrun, or set them."
+        )
+    store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank
+
+
+def gpu_index(store: _torch.Store, rank: int) -> int:
+    """The GPU of a rank that was not given one."""
+    store.set(f"shardweave/host/{rank}", platform.node())
+    if torch.cuda.device_count() == 1:  # As when Slurm shows each task its own.
+        return 0
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    if torch.cuda.is_initialized() and (chosen := torch.cuda.current_device()):
+        return chosen
+    hosts = [store.get(f"shardweave/host/{other}").decode() for other in range(rank)]
+    return hosts.count(platform.node())

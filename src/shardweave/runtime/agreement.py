@@ -1,0 +1,64 @@
+"""The one exchange between hosts in a steady step. Its size does not grow with the ranks."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shardweave.comm.control import union
+from shardweave.comm.fabric import Fabric
+from shardweave.errors import RankError
+from shardweave.graph import batches
+from shardweave.graph.batches import Microbatch
+
+
+class Proposal(NamedTuple):
+    """What one rank brings to a step."""
+
+    refusal: str | None  # Why it cannot be captured.
+    microbatches: int
+    cores: list[str]  # Digests of its graphs' structures, without their links.
+    keys: list[str]  # Digests of all in them that a plan depends on.
+
+
+def occasion_of(training: bool) -> str:
+    return "starting a training step" if training else "starting an evaluation step"
+
+
+def batch_checksum(parts: Sequence[Microbatch], on_host: bool, on_device: bool) -> int:
+    """Of the tensors' shapes, and of the values of those that lie where the flags say."""
+    checksum = 0
+    for data, _ in parts:
+        for tensor in batches.tensors_in(data):
+            checksum = zlib.crc32(repr(tensor.shape).encode(), checksum)
+            if on_host if tensor.is_cpu else on_device:
+                flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+                checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def exchange(
+    fabric: Fabric, training: bool, own: Proposal, checksum: int, failure: Exception | None
+) -> list[Proposal]:
+    """The distinct proposals. Raises unless all stages of a pipeline have equal checksums."""
+    # Over one pipeline these sum to zero, if and only if its stages agree, but for chance.
+    salted = zlib.crc32(f"{fabric.data.index} {checksum}".encode())
+    balance = -salted if fabric.place.pipeline else salted * (fabric.layout.pipeline - 1)
+
+    def merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "proposals": union(ours["proposals"], theirs["proposals"]),
+            "balance": ours["balance"] + theirs["balance"],
+        }
+
+    control, occasion = fabric.control, occasion_of(training)
+    merged = control.fold(occasion, {"proposals": [own], "balance": balance}, merge, failure)
+    if merged["balance"]:
+        checksums, width = control.share(occasion, checksum), fabric.data.size
+        stray = next(at for at, each in enumerate(checksums) if each != checksums[at % width])
+        raise RankError(
+            f"Rank {control.ranks[stray]} got another batch than the first rank of its pipeline. "
+            "Choose each rank's data by data_rank(mesh), not by its rank."
+        )
+    return [Proposal(*each) for each in merged["proposals"]]

@@ -1,0 +1,287 @@
+"""A CPU that is as harsh as a GPU under NCCL may legally be.
+
+- A communicator connects at its first operation, and takes device memory then.
+- Operations match by order alone. A collective runs only when it, or a later one, is waited for.
+- A send or a receive blocks the host until its other half is posted.
+- Outputs are poison until they are waited for, and inputs must not change until then.
+- A `Work` owns its outputs, and counts as completed after an error.
+- A lost peer raises nothing: the device hangs until it is aborted, while the host runs on.
+- An abort blocks while another communicator is busy.
+
+`python strict.py ARGUMENTS`, under torchrun, is the `shardweave` command on this device.
+"""
+
+import contextlib
+import threading
+import time
+import zlib
+from collections import deque
+from datetime import timedelta
+
+import torch
+
+from shardweave import _torch, devices
+from shardweave.devices.cpu import Cpu, Moment
+
+CONNECTION_BYTES = 2**20
+_POISON = 0xFF  # NaN in every float type.
+
+
+class Hung(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _on_device():
+    """What a device does is hidden from the modes that watch the host."""
+    with _torch.without_dispatch_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def _memory(tensor):
+    assert tensor.is_contiguous(), "NCCL takes only contiguous tensors"
+    return tensor.detach().view(-1).view(torch.uint8).numpy().data
+
+
+def _tensor(data, dtype=torch.uint8):
+    """Over Python's memory, which no count of tensor memory sees."""
+    return (
+        torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    )
+
+
+class Work:
+    def __init__(self, backend, inputs, outputs, compute):
+        """`compute` turns the inputs' bytes into the outputs'."""
+        self._backend, self._inputs, self._outputs, self._compute = (
+            backend,
+            inputs,
+            outputs,
+            compute,
+        )
+        with _on_device():
+            self._sent = [bytearray(_memory(tensor)) for tensor in inputs]
+            for tensor in outputs:
+                _memory(tensor)[:] = bytes([_POISON]) * tensor.nbytes
+            self._checksums = self._current_checksums()
+        self._results = None
+        self._is_done = self._is_awaited = False
+
+    def _current_checksums(self):
+        return [zlib.crc32(_memory(tensor)) for tensor in (*self._inputs, *self._outputs)]
+
+    def run(self):
+        with contextlib.suppress(Hung):
+            self._results = self._compute(*self._sent)
+        self._is_done, self._sent = True, None
+
+    def is_completed(self):
+        return self._is_done
+
+    def wait(self):
+        if self._is_awaited:
+            return
+        with _on_device():
+            while not self._is_done:
+                self._backend.queue.popleft().run()
+            assert self._current_checksums() == self._checksums, "A tensor was edited in flight"
+            for tensor, data in zip(self._outputs, self._results or ()):
+                _memory(tensor)[:] = data
+        self._is_awaited, self._inputs, self._results = True, (), None
+
+
+class Group(list):
+    def wait(self):
+        for work in self:
+            work.wait()
+
+    def is_completed(self):
+        return all(work.is_completed() for work in self)
+
+
+class Backend:
+    def __init__(self, device, store, rank, size, timeout):
+        self._device, self._rank, self._size = device, rank, size
+        self._connect = lambda: _torch.new_backend(store, rank, size, "gloo", timeout)
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._wire = self._group = None
+        self.queue = deque()
+        self.is_busy = self.is_shut_down = False
+        self.aborted = threading.Event()
+        self.error = 0
+        device.backends.append(self)
+
+    @property
+    def is_connected(self):
+        return self._wire is not None
+
+    def _post(self, inputs, outputs, compute):
+        if self.aborted.is_set():
+            raise RuntimeError("NCCL communicator was aborted")
+        self._wire = self._wire or self._connect()
+        work = Work(self, inputs, outputs, compute)
+        self.queue.append(work)
+        if self._group is None:
+            return work
+        self._group.append(work)
+        return None
+
+    def _trade(self, kind, outgoing, sizes):
+        """Send and receive bytes, by peer. If that cannot end, the communicator stays busy."""
+        is_behind_a_hang = bool(self._device.hangs())
+        self.is_busy = True
+        if is_behind_a_hang:
+            raise Hung
+        peers = {*outgoing, *sizes}
+        header = zlib.crc32(kind.encode()).to_bytes(4, "big")
+        try:
+            headers = self._move(dict.fromkeys(peers, bytearray(header)), dict.fromkeys(peers, 4))
+            if any(other != header for other in headers.values()):
+                raise Hung
+            received = self._move(outgoing, sizes)
+        except RuntimeError:
+            raise Hung from None
+        self.is_busy = False
+        return received
+
+    def _move(self, outgoing, sizes):
+        incoming = {peer: bytearray(size) for peer, size in sizes.items()}
+        works = [self._wire.recv([_tensor(data)], peer, 0) for peer, data in incoming.items()]
+        works += [self._wire.send([_tensor(data)], peer, 0) for peer, data in outgoing.items()]
+        for work in works:
+            work.wait()
+        return incoming
+
+    def _deal(self, kind, parts):
+        """Each member's part for this one, given this one's for each."""
+        size = len(parts[0])
+        outgoing = {peer: parts[peer] for peer in self._peers}
+        received = self._trade(f"{kind} {size}", outgoing, dict.fromkeys(self._peers, size))
+        return [received.get(member, parts[member]) for member in range(self._size)]
+
+    def _sum(self, kind, parts, dtype):
+        total, *terms = self._deal(f"{kind} {dtype}", parts)
+        total = bytearray(total)
+        for term in terms:
+            _tensor(total, dtype).add_(_tensor(term, dtype))
+        return [total]
+
+    def _allgather_base(self, whole, part):
+        assert (whole.dtype, whole.numel()) == (part.dtype, self._size * part.numel())
+        return self._post(
+            [part], [whole], lambda own: [b"".join(self._deal("gather", [own] * self._size))]
+        )
+
+    def _reduce_scatter_base(self, part, whole, options):
+        assert (whole.dtype, whole.numel()) == (part.dtype, self._size * part.numel())
+        size, dtype = part.nbytes, part.dtype
+
+        def compute(data):
+            parts = [data[member * size : (member + 1) * size] for member in range(self._size)]
+            return self._sum("scatter", parts, dtype)
+
+        return self._post([whole], [part], compute)
+
+    def allreduce(self, tensors):
+        dtype = tensors[0].dtype
+        return self._post(tensors, tensors, lambda own: self._sum("sum", [own] * self._size, dtype))
+
+    def broadcast(self, tensors, options):
+        root = options.rootRank
+        return self._post(
+            tensors, tensors, lambda own: [self._deal(f"from {root}", [own] * self._size)[root]]
+        )
+
+    def _blocking(self, work):
+        with _on_device():
+            while self.queue:
+                self.queue.popleft().run()
+        if self.is_busy:
+            self.aborted.wait()
+        return work
+
+    def send(self, tensors, peer, tag):
+        def compute(data):
+            self._trade(f"transfer {len(data)}", {peer: data}, {})
+
+        return self._blocking(self._post(tensors, [], compute))
+
+    def recv(self, tensors, peer, tag):
+        size = tensors[0].nbytes
+
+        def compute():
+            return [self._trade(f"transfer {size}", {}, {peer: size})[peer]]
+
+        return self._blocking(self._post([], tensors, compute))
+
+    def _start_coalescing(self):
+        self._group = Group()
+
+    def _end_coalescing(self):
+        group, self._group = self._group, None
+        return group
+
+    def get_error(self):
+        return self.error  # Over NVLink a dead peer sets none.
+
+    def abort(self):
+        self.aborted.set()
+        for peer in self._peers if self._wire else ():
+            with contextlib.suppress(RuntimeError):  # Gloo drops its connections on a timeout.
+                self._wire.recv([_tensor(bytearray(1))], peer, 1).wait(timedelta(milliseconds=1))
+        while self._device.hangs():
+            time.sleep(0.01)
+
+    def shutdown(self):
+        self.is_shut_down = True
+
+
+class Event(Moment):
+    def __init__(self, device):
+        super().__init__()
+        self._device, self._behind = device, device.hangs()
+
+    def query(self):
+        return all(backend.aborted.is_set() for backend in self._behind)
+
+    def synchronize(self):
+        self._device.host_waits += 1
+        for backend in self._behind:
+            backend.aborted.wait()
+
+
+class StrictCpu(Cpu):
+    is_asynchronous = True
+    probe_side, probe_bytes = 128, 2**20
+
+    def __init__(self, place):
+        super().__init__(place)
+        self.backends = []
+        self.host_waits = 0
+
+    def hangs(self):
+        return [each for each in self.backends if each.is_busy and not each.aborted.is_set()]
+
+    def new_backend(self, store, rank, size, timeout):
+        return Backend(self, store, rank, size, timeout)
+
+    def record_event(self, timed=False):
+        return Event(self)
+
+    def synchronize(self):
+        Event(self).synchronize()
+
+    def free_bytes(self, ranks_on_host):
+        return 2**34 - CONNECTION_BYTES * sum(each.is_connected for each in self.backends)
+
+
+def use(name):
+    """Make the CPU "strict" or plain "gloo" for the meshes that are asked for from now on."""
+    devices.KINDS["cpu"] = StrictCpu if name == "strict" else Cpu
+
+
+if __name__ == "__main__":
+    from shardweave.cli import main
+
+    use("strict")
+    main()
