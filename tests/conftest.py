@@ -25,13 +25,16 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache_and_ranks(tmp_path_factory):
+def _own_cache_and_ranks(request, tmp_path_factory):
     os.environ["SHARDWEAVE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(
         filter(None, paths)
     )  # For the server that forks ranks.
     os.environ["OMP_NUM_THREADS"] = "1"
+    if not request.config.getoption("--nccl"):
+        # Scalar kernels compile in half the time, and a pool of compilers would import torch anew.
+        os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_COMPILE_THREADS="1")
     yield
     ranks.close_all()
 

@@ -1,10 +1,21 @@
 """Imported once, before ranks are forked, so that starting one costs no seconds."""
 
 import contextlib
+import gc
 import importlib
 
-for name in ("shardweave.api", "shardweave.checkpoint.loading", "torch._dynamo", "pytest"):
+FAMILIES = ("llama", "gpt2", "bert", "t5", "mixtral", "vit", "resnet")
+MODULES = (
+    *("shardweave.api", "shardweave.checkpoint.loading", "pytest", "strict", "peft"),
+    *("torch._dynamo", "torch._inductor.compile_fx"),
+    *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
+)
+
+gc.disable()
+for name in MODULES:
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
-with contextlib.suppress(ImportError):
-    importlib.import_module("transformers.models.llama.modeling_llama")
+# Walking torch's objects again and again is a fifth of a small test.
+gc.freeze()
+gc.set_threshold(50_000)
+gc.enable()

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 import shardweave as sw
 from shardweave.checkpoint.exporting import export
 
+both_backends = pytest.mark.usefixtures("both_backends")
 RELEASED = Path(__file__).parent / "data" / "checkpoint-format-1"
 
 
@@ -76,6 +77,7 @@ def merged(size, **arguments):
 
 
 @pytest.mark.parametrize(("size", "layout"), [LAYOUTS[0], *LAYOUTS[2:4]])
+@both_backends
 def test_any_layout_loads_into_any_other(size, layout, tmp_path):
     saved = merged(size, path=tmp_path, saving=True, **layout)
     assert "head.weight/exp_avg" in saved
@@ -90,6 +92,7 @@ def test_the_released_format_still_opens():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@both_backends
 @on_ranks(2)
 def test_resuming_with_dropout_is_bit_identical(mode, tmp_path):
     def losses(steps, seed, load=False):
@@ -117,6 +120,7 @@ def test_resuming_with_dropout_is_bit_identical(mode, tmp_path):
     assert losses(10, 0) == losses(5, 0) + losses(5, 99, load=True)
 
 
+@both_backends
 @on_ranks(2)
 def test_saved_state_returns_and_absent_state_stays_absent(tmp_path):
     def build():
@@ -155,6 +159,7 @@ DAMAGE = {"flip": flip, "truncate": lambda path: os.truncate(path, 10), "remove"
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", ["manifest.json", "rank-1.bin", "rank-0.json"])
+@both_backends
 @on_ranks(2)
 def test_damage_is_named_on_every_rank_before_the_model_is_touched(damage, name, tmp_path):
     saved, twins = (Twins("shard", Stack(2), mean_square, features(4)) for _ in range(2))
@@ -187,6 +192,7 @@ def test_mismatches_and_foreign_folders_are_refused(tmp_path):
         sw.load(tmp_path / "a", model)
 
 
+@both_backends
 @on_ranks(2)
 def test_asynchronous_save_holds_the_values_of_the_call_and_shares_its_failure(tmp_path):
     twins = Twins("parallelize", Stack(2, 64), mean_square, features(4, width=64))
@@ -222,6 +228,7 @@ def test_a_save_killed_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
     assert found == ["old"] * 5 + ["new"] * 2
 
 
+@both_backends
 @on_ranks(3)
 def test_export_opens_in_transformers(tmp_path):
     from transformers import AutoModelForCausalLM

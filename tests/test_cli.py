@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from shardweave.cli.runs import Run
+from shardweave.cli.settings import Settings
 
 STEPS = 60
 
@@ -55,6 +57,7 @@ def test_the_default_run_learns_and_keeps_the_last_checkpoints(finished):
     assert [row["step"] for row in rows] == list(range(1, STEPS + 1))
     assert rows[-1]["held_out_loss"] < rows[0]["initial_held_out_loss"] - 1
     assert [step for step, _ in Run(finished).checkpoints()] == [60, 50]
+    assert Run(finished).arithmetic() == (False, False)
     assert "a different run, with --seed 0, not 1" in execute(
         *train(finished, "--seed", 1), status=1
     )
@@ -154,6 +157,28 @@ def test_plan_ranks_layouts_and_refuses_what_is_too_large(tmp_path):
     assert 1 < times[0] / (6 * (result["parameters"] - 32000 * 4096) * 64 * 2048 / 16 / 312e12) < 3
     assert "--microbatches" in result["train_flags"] and (tmp_path / "plan.html").exists()
     assert "past the planner's limit" in execute(*command, "--devices", 10**7, status=1)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "flags", "on_gpu", "expected"),
+    [
+        ({"arithmetic": None}, {}, True, (True, True)),
+        ({"arithmetic": None}, {}, False, (False, False)),
+        ({"arithmetic": None}, {"bf16": False}, True, (False, False)),
+        ({"arithmetic": None}, {"tf32": False}, True, (True, False)),
+        ({}, {}, True, (False, False)),
+        ({}, {"bf16": True}, True, (True, False)),
+        ({"arithmetic": {"bf16": False, "tf32": True}}, {}, True, (False, True)),
+        ({"arithmetic": {"bf16": True, "tf32": True}}, {}, False, (True, True)),
+        ({"arithmetic": {"bf16": True, "tf32": True}}, {"bf16": False}, True, (False, False)),
+    ],
+)
+def test_a_new_run_on_gpus_is_bf16_and_one_that_exists_stays_as_it_was(
+    recorded, flags, on_gpu, expected, tmp_path
+):
+    Run(tmp_path).description.write_text(json.dumps({"seed": 0} | recorded))
+    settings = SimpleNamespace(**{"bf16": None, "tf32": None} | flags)
+    assert Settings.arithmetic(settings, Run(tmp_path).arithmetic(), on_gpu) == expected
 
 
 def test_help_needs_no_torch():

@@ -2,13 +2,15 @@
 
 import models
 import pytest
+import strict
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from ranks import on_ranks, rank, run_fresh
+from ranks import on_ranks, rank
 from reference import MODES, Twins, sgd
 
 import shardweave as sw
+from shardweave import devices
 from shardweave.comm import collectives, shelves
 from shardweave.comm.channel import Channel
 from shardweave.comm.fabric import Fabric
@@ -34,6 +36,10 @@ def test_a_row_keeps_tensors_apart_and_aligned(specs, ranks):
 def test_a_split_cuts_as_chunk_does_and_joins_again(shape, dim, ranks):
     split, whole = Split(shape, dim % len(shape), ranks), torch.randn(shape)
     assert torch.equal(split.join(split.stack(whole)), whole)
+    parts = torch.full((ranks, *split.padded), torch.nan)
+    for target, source in split.spread(whole, parts):
+        target.copy_(source)
+    assert torch.equal(parts, split.stack(whole))
     for index, chunk in enumerate(whole.chunk(ranks, split.dim)):
         assert torch.equal(split.part(whole, index), chunk)
         assert torch.equal(split.trim(split.stack(whole)[index], index), chunk)
@@ -43,7 +49,8 @@ def test_a_split_cuts_as_chunk_does_and_joins_again(shape, dim, ranks):
 @on_ranks(3)
 def test_buckets_round_trip(route):
     sw.init(device="cpu")
-    channel = Channel("test" if route == "sockets" else "data", range(3), native=route == "native")
+    hardware = strict.StrictCpu(devices.HOST.place) if route == "native" else devices.HOST
+    channel = Channel("test" if route == "sockets" else "data", range(3), hardware)
     assert bool(channel.shelves) == (route == "shared memory")
     specs = [
         ((9,), 0, torch.bfloat16),
@@ -127,6 +134,7 @@ def test_all_ranks_use_sockets_if_one_cannot_share_memory(obstacle):
     assert channel.all_reduce([torch.ones(2**16)], "sum").wait()[0].mean() == 2
 
 
+@pytest.mark.usefixtures("strict_backend")
 @pytest.mark.parametrize(("mode", "pipeline"), [*((mode, 1) for mode in MODES), ("parallelize", 2)])
 @on_ranks(4)
 def test_training_on_native_collectives(mode, pipeline):
@@ -135,28 +143,5 @@ def test_training_on_native_collectives(mode, pipeline):
     twins = Twins(
         mode, model, loss_fn, batch_of(8), mesh, **({"schedule": "1f1b"} if pipeline > 1 else {})
     )
-    with pytest.MonkeyPatch.context() as patch:
-        for channel in Fabric.of(mesh)._channels.values():
-            patch.setattr(channel, "native", True)
-        twins.train(sgd, steps=2)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("mode", MODES)
-def test_on_gpus(mode):
-    outcomes = run_fresh(min(2, torch.cuda.device_count()), train_on_gpu, seconds=300, mode=mode)
-    assert all(outcome and outcome[0] for outcome in outcomes), outcomes
-
-
-def train_on_gpu(mode):
-    mesh = sw.init(device=f"cuda:{rank()}")
-    model, loss_fn, batch_of = models.plain()
-    twins = Twins(
-        mode,
-        model.cuda(),
-        loss_fn,
-        batch_of(8).cuda(),
-        mesh,
-        **({"compile": True} if mode != "shard" else {}),
-    )
-    twins.check(rtol=1e-4, atol=1e-5)
+    assert Fabric.of(mesh).shards.native
+    twins.train(sgd, steps=2)

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 from models import Stack, features, mean_square
-from ranks import on_ranks, rank, run_fresh
+from ranks import errors_of, on_ranks, rank, run_fresh
 from reference import MODES, Twins, stepper
 from torch import nn
 
@@ -16,14 +16,8 @@ from shardweave.checkpoint import files
 from shardweave.comm.fabric import Fabric
 from shardweave.runtime.interpreter import Interpreter
 
+pytestmark = pytest.mark.usefixtures("both_backends")
 both_ways = pytest.mark.parametrize("mode", MODES)
-
-
-def errors_of(size, function, **kwargs):
-    """Each rank's last line of traceback onwards; None for one that is gone."""
-    outcomes = run_fresh(size, function, **kwargs)
-    assert not any(outcome and outcome[0] for outcome in outcomes), outcomes
-    return [outcome and outcome[1].rpartition("shardweave.errors.")[2] for outcome in outcomes]
 
 
 def break_rank(mode, victim, fault, pipeline=1):
@@ -87,19 +81,16 @@ class Optional(Stack):
         return super().forward(self.twin(x) if rank() else self.encoder(x))
 
 
-def diverge(mode, native):
+def diverge(mode):
     mesh = sw.init(device="cpu")
-    Fabric.of(mesh).shards.native = native
     stepper(
         mode, Optional(), mean_square, features(2), mesh, wrap=sw.wrap.by_name(["encoder", "twin"])
     )(features(2))
 
 
-@pytest.mark.parametrize(
-    ("mode", "native"), [("shard", False), ("shard", True), ("parallelize", False)]
-)
-def test_different_paths_of_equal_size_never_swap_data(mode, native):
-    for error in errors_of(2, diverge, mode=mode, native=native):
+@both_ways
+def test_different_paths_of_equal_size_never_swap_data(mode):
+    for error in errors_of(2, diverge, mode=mode):
         assert "different paths" in error and "encoder" in error and "rank 0" in error
 
 

@@ -1,14 +1,17 @@
-"""A causal attention mask becomes a flag, and every other mask stays."""
+"""A causal attention mask becomes a flag, one that blocks nothing goes, and every other stays."""
 
 import models
 import pytest
 import torch
-from ranks import on_ranks
+from ranks import on_ranks, rank
 from reference import Twins, close
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import shardweave as sw
+from shardweave import _torch
+from shardweave.graph import masks
 
 
 class Attention(nn.Module):
@@ -89,7 +92,13 @@ MASKS = {
     "causal in one head": lambda back, x: back >= -torch.arange(2).view(1, 2, 1, 1),
     "with a slope": lambda back, x: (-0.5 * back).masked_fill(back < 0, -torch.inf),
     "discouraging the future": lambda back, x: (back < 0) * -3.0,
-    "one value for all": lambda back, x: torch.zeros(1, 1),
+    "one value for all": lambda back, x: torch.full((1, 1), 0.5),
+    "blocking nothing": lambda back, x: torch.zeros(1, 1),
+    "a triangle": lambda back, x: torch.ones(5, 5, dtype=torch.bool).tril()[None, None],
+    "a wider triangle": lambda back, x: torch.ones(5, 5, dtype=torch.bool).tril(1),
+    "causal, then turned": lambda back, x: (back >= 0).T,
+    "its last row for all": lambda back, x: (back >= 1)[4:].expand(5, 5),
+    "causal but for its last row": lambda back, x: (back >= 0) & (back < 4),
 }
 
 
@@ -97,7 +106,68 @@ MASKS = {
 @on_ranks(2)
 def test_only_a_mask_that_is_always_causal_is_dropped(name):
     batch = sequences(5)
-    twins = Twins("parallelize", Masked(MASKS[name]), models.mean_square, batch)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(masks, "_BAND_ELEMENTS", 10)  # Two rows at a time.
+        twins = Twins("parallelize", Masked(MASKS[name]), models.mean_square, batch)
     batch[:, 0, 0] = 5
     twins.check()
-    assert is_masked(twins.step) == (name not in ("causal", "causal, additive"))
+    dropped = ("causal", "causal, additive", "blocking nothing", "a triangle")
+    assert is_masked(twins.step) == (name not in dropped)
+
+
+@pytest.mark.parametrize("family", [models.decoder, models.encoder])
+@on_ranks(2)
+def test_a_mask_from_the_batch_is_dropped_while_it_is_all_ones(family):
+    model, loss_fn, batch_of = family()
+    ones = batch_of(4) | {"attention_mask": torch.ones(4, 6, dtype=torch.long)}
+    twins = Twins("parallelize", model, loss_fn, ones)
+    padded = ones | {"attention_mask": ones["attention_mask"].clone()}
+    padded["attention_mask"][-1, 4:] = 0  # On one rank only.
+    for batch in (ones, padded, ones):
+        twins.check(batch)
+        assert is_masked(twins.step) == (batch is padded and rank() == 1)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@on_ranks(1)
+def test_keys_and_values_are_not_repeated_for_each_query_head(checkpointing):
+    model, loss_fn, batch_of = models.decoder(1, use_cache=False)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    twins = Twins("parallelize", model, loss_fn, batch_of(2))
+    twins.check()
+    nodes = [n for n in twins.step._variants._kept[0].graph.nodes if "attention" in n.op.__name__]
+    assert {(n.named()["query"].meta.shape[1], n.named()["key"].meta.shape[1]) for n in nodes} == {
+        (4, 2)
+    }
+
+
+class Nested(Masked):
+    def forward(self, x):
+        def inner(x):
+            return checkpoint(Masked.forward, self, x, use_reentrant=False)
+
+        return checkpoint(inner, x.detach().requires_grad_(), use_reentrant=True)
+
+
+@on_ranks(1)
+def test_a_mask_stays_where_a_nested_backward_recomputes_it():
+    twins = Twins("parallelize", Nested(MASKS["causal"]), models.mean_square, sequences(5))
+    twins.check()
+
+
+@on_ranks(1)
+def test_checking_a_mask_takes_no_square_of_memory():
+    model, loss_fn, _ = models.decoder(1, use_cache=False)
+    length, peaks, check = 2048, [], masks.pattern_of
+
+    def measured(*arguments):
+        peaks.append(_torch.peak_cpu_bytes(lambda: check(*arguments)))
+        return check(*arguments)
+
+    batch = dict.fromkeys(["input_ids", "labels"], models.tokens(1, length=length))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(masks, "_BAND_ELEMENTS", 32 * length)
+        patch.setattr(masks, "pattern_of", measured)
+        assert not is_masked(Twins("parallelize", model, loss_fn, batch).step)
+    assert max(peaks) < length**2 / 4

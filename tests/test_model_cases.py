@@ -6,6 +6,7 @@ import warnings
 
 import models
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 from models import Language, Stack, features, mean_square, next_token, tokens
@@ -19,6 +20,7 @@ import shardweave as sw
 from shardweave.comm.fabric import Fabric
 from shardweave.runtime import lookups
 
+pytestmark = pytest.mark.usefixtures("both_backends")
 both_ways = pytest.mark.parametrize("mode", MODES)
 
 
@@ -481,7 +483,10 @@ def test_large_embeddings_move_rows_not_the_table(layout, tied):
     batch = tokens(12, length=3, vocabulary=rows)
     batch[:5, 0], batch[5, 0] = 7, rows - 1
     twins = Twins("parallelize", model, next_token, batch, mesh, microbatches=2, schedule="1f1b")
-    assert [task.kind for task, _ in twins.step.plan.workload.structure.lookups] == ["F", "W"]
+    kinds = [task.kind for task, _ in twins.step.plan.workload.structure.lookups]
+    assert kinds == (
+        ["F", "W"] if ranks.backend == "gloo" else []
+    )  # Routing would stop a GPU's host.
     twins.check()
 
 

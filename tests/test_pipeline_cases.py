@@ -5,6 +5,7 @@ from collections import Counter
 
 import models
 import pytest
+import ranks
 import torch
 from models import Language, Stack, features, mean_square, next_token, tokens
 from ranks import on_ranks, rank
@@ -12,11 +13,13 @@ from reference import Twins, close, own_slice, sgd, whole
 from torch import nn
 
 import shardweave as sw
-from shardweave import allocator
 from shardweave.comm.channel import Channel
 from shardweave.comm.watchdog import watchdog
+from shardweave.devices import allocator
 from shardweave.plan.schedules.catalog import NAMES
 from shardweave.runtime.routines import regions_of
+
+pytestmark = pytest.mark.usefixtures("both_backends")
 
 
 def piped(model, loss_fn, batch, stages=None, **options):
@@ -272,6 +275,8 @@ def test_a_budget_trims_the_heap_before_the_first_large_tensor(budget, largest_k
         patch.setattr(allocator, "LARGEST_KEPT", largest_kept)
         patch.setattr(allocator, "return_freed_pages", lambda: moments.append(watchdog.activity))
         twins.check()
+    if ranks.backend == "strict":  # A GPU's allocator would stop the host.
+        expected = []
     plan = twins.step.plan
     start = plan.describe(plan.program.ranks[0][0])
     assert ["the start" if at == start else at.split(" (")[0] for at in moments] == expected

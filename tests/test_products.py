@@ -9,6 +9,7 @@ import torch
 from ranks import on_ranks
 from reference import Twins, close
 
+from shardweave.devices import cpu
 from shardweave.graph import products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @contextlib.contextmanager
 def preferring_onednn():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(products, "_onednn_is_faster", lambda: True)
+        patch.setattr(cpu, "_is_amd_with_avx512", lambda: True)
         patch.setattr(products, "_SMALLEST", 1)
         yield
 

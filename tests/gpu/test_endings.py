@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,8 @@ def die_with_work_queued(mode, pipeline, folder):
     hardware = Fabric.of(mesh).hardware
     hardware.synchronize()
     if rank() == 1:
-        Endpoint._finish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        # It lives long enough to report that it has started what the other waits for.
+        Endpoint._finish = lambda *_: time.sleep(1.2) or os.kill(os.getpid(), signal.SIGKILL)
     loss = step(batch)
     hardware.synchronize()
     assert loss is None or loss.isnan(), "An aborted step gave a number"

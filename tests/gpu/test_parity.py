@@ -126,6 +126,30 @@ def test_weights_of_two_dtypes_share_a_gather():
         close(ours, expected.to(dtype), rtol=0, atol=0)
 
 
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(64, 1))
+
+    def forward(self, positions):
+        frequencies = 0.8 ** torch.arange(64.0, device=positions.device)
+        return (frequencies[None, :, None] @ positions[:, None, :]).sin() * self.scale
+
+
+@on_ranks(1)
+def test_tf32_does_not_round_positions():
+    positions = torch.arange(8192.0)[None]
+    twins = twins_of("parallelize", Rotary(), mean_square, positions)
+    mean_square(twins.reference, twins.batch).backward()
+    assert not any("mm" in node.op.__name__ for node in twins.step._variants._kept[0].graph.nodes)
+    torch.set_float32_matmul_precision("high")
+    try:
+        twins.step(twins.batch)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    twins.check_gradients()
+
+
 @on_ranks(2)
 def test_lengths_and_padding_that_change():
     model, loss_fn, _ = decoder(1)

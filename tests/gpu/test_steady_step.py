@@ -154,7 +154,8 @@ def test_what_is_gathered_does_not_grow_with_depth():
         gradients = sum(parameter.to_local().nbytes for parameter in model.parameters())
         return Fabric.of(mesh).hardware.peak_bytes(train) - gradients
 
-    assert beyond_shards(24) < 1.1 * beyond_shards(6)
+    block = sum(parameter.nbytes for parameter in models.Block(128).parameters())
+    assert beyond_shards(24) - beyond_shards(6) < block  # Activations grow a little.
 
 
 @on_ranks(2)

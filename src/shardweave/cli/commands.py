@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shardweave.cli import importing
 from shardweave.cli.settings import Settings
 from shardweave.errors import require
 from shardweave.plan.machine import parse_bytes
@@ -88,19 +89,17 @@ def train(
 ) -> None:
     """Train a causal language model, on local ranks or under torchrun or srun."""
     settings = Settings(**{**locals(), "output": str(output)})
-    for module in ("transformers", "datasets", "safetensors", "rich", "jinja2"):
-        require(module, "train")
-    if lora_rank:
-        require("peft", "lora")
-    from shardweave.launch import is_launched
-
-    if is_launched():
+    with importing():
+        for module in ("transformers", "datasets", "safetensors", "rich", "jinja2"):
+            require(module, "train")
+        if lora_rank:
+            require("peft", "lora")
+        from shardweave.cli.launcher import launch
         from shardweave.cli.trainer import train_rank
-
+        from shardweave.launch import is_launched
+    if is_launched():
         train_rank(settings, prepared=False)
     else:
-        from shardweave.cli.launcher import launch
-
         raise typer.Exit(launch(settings))
 
 

@@ -10,7 +10,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-from shardweave.cli import tolerate_any_locale
+from shardweave.cli import importing, tolerate_any_locale
 from shardweave.cli.settings import Settings
 from shardweave.errors import RankError, ShardweaveError
 
@@ -27,8 +27,9 @@ def main(folder: Path, launcher: int) -> None:
     tolerate_any_locale()
     rank = int(os.environ["RANK"])
     warnings.formatwarning = lambda message, *_, **__: "" if rank else f"warning: {message}\n"
-    from shardweave.cli.trainer import train_rank
-    from shardweave.comm.watchdog import watchdog
+    with importing():
+        from shardweave.cli.trainer import train_rank
+        from shardweave.comm.watchdog import watchdog
 
     try:
         train_rank(Settings(**json.loads((folder / "settings.json").read_text())), prepared=True)

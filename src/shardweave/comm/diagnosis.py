@@ -55,9 +55,11 @@ def culprits(reports: Mapping[int, Report], rank: int) -> list[int]:
         fresh = set(absentees(reports, frontier.pop())) - seen
         seen |= fresh
         frontier += fresh
-    return sorted(
-        other for other in seen - {rank} if not any(True for _ in absentees(reports, other))
-    )
+    ends = [other for other in seen - {rank} if not any(True for _ in absentees(reports, other))]
+    wait = reports[rank].wait
+    if not ends and wait and wait.on_device:  # All have queued it, so look for who is not waiting.
+        ends = [member for member in wait.members if member in reports and not reports[member].wait]
+    return sorted(ends)
 
 
 def divergence(reports: Mapping[int, Report], rank: int) -> str | None:

@@ -178,6 +178,8 @@ class Watchdog:
     def _watch(self) -> None:
         next_look = 0.0
         while not self.fault and not self._stopping.wait(_TICK):
+            for channel in self._native()[:1]:  # Or a query would take memory on the first GPU.
+                channel.hardware.activate()
             current, now = self.queue.oldest_wait() or self.waiting, time.monotonic()
             stuck = (
                 current if current and (now - current[1] > _TICK or self._lost_connection) else None

@@ -27,7 +27,8 @@ class Cuda(Device):
         super().__init__(place)
         self._properties = torch.cuda.get_device_properties(place)
         # The GPU reads pinned memory when its queue reaches the copy, not when the host asks.
-        self._health = torch.ones((), dtype=torch.float64, device="cpu", pin_memory=True)
+        with torch.cuda.device(place):  # Or pinning would take memory on the first GPU.
+            self._health = torch.ones((), dtype=torch.float64, device="cpu", pin_memory=True)
 
     def activate(self) -> None:
         torch.cuda.set_device(self.place)

@@ -179,6 +179,8 @@ def _trace(
         reason = f"what runs next depends on a tensor's values ({error.func})"
         raise _refusal(subject, reason, recorder.stack) from None
     except (RuntimeError, TypeError) as error:
+        if isinstance(error, CheckpointError) and ones is not None:
+            raise
         if not isinstance(error, _torch.UNTRACEABLE) and not _needs_real_tensors(error):
             raise
         stack = traceback.extract_tb(error.__traceback__)

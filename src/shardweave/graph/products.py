@@ -1,4 +1,4 @@
-"""Gives large fp32 matrix products to oneDNN, on the processors that prefer it."""
+"""Chooses how matrix products are computed."""
 
 import functools
 import math
@@ -39,7 +39,23 @@ _REPLACEMENTS = {
 }
 
 
+def multiply_outer_products(graph: Graph) -> None:
+    """Rotary angles are positions times frequencies. TF32 would round positions above 2,048."""
+    for node in graph.nodes:
+        if node.op is aten.bmm.default and node.task.kind == "F":
+            left, right = (ref.meta for ref in node.refs())
+            is_outer = str(left.shape[2]) == "1" and left.dtype is torch.float32
+            # Only then is the result laid out as the product's was.
+            left, right = left.concrete(), right.concrete()
+            in_order = not (
+                0 < left.stride[0] < left.stride[1] or 0 < right.stride[0] < right.stride[2]
+            )
+            if is_outer and in_order:
+                node.op = aten.mul.Tensor
+
+
 def choose_library(graph: Graph, hardware: Device) -> None:
+    """Give large fp32 products to oneDNN, on the processors that prefer it."""
     if hardware.prefers_onednn():
         for node in graph.nodes:
             if node.op in _REPLACEMENTS and not node.kwargs and _gains(node):

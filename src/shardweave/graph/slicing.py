@@ -83,9 +83,30 @@ def _is_cheap(node: Node) -> bool:
     return torch.Tag.pointwise in node.op.tags or node.op in extra
 
 
+def _widens(node: Node) -> bool:
+    if node.op is not aten._to_copy.default:
+        return False
+    return bool(node.results()[0].meta.nbytes > node.args[0].value.meta.nbytes)
+
+
+def _saved_narrow(graph: Graph, saved: set[Value]) -> set[Node]:
+    """Where backward needs a value in fp32 that was bf16 a moment before, as in norms and losses.
+
+    Saving the narrow one halves the memory, and these nodes make the wide one again.
+    """
+    nodes: set[Node] = set()
+    for node in (value.node for value in saved if value.node and value.node.task.kind == "F"):
+        is_softmax = node.op in (aten._softmax.default, aten._log_softmax.default)
+        cast = node.args[0].value.node if is_softmax else node
+        if cast and cast.task == node.task and _widens(cast):
+            nodes.update((cast, node))
+    return nodes
+
+
 def _recomputed(graph: Graph, levels: Sequence[str]) -> set[Value]:
     """Level "full" redoes all it can, and "cheap" what follows cheaply from what is saved anyway."""
     saved = {ref.value for node in graph.nodes if node.task.kind != "F" for ref in node.refs()}
+    widening = _saved_narrow(graph, saved)
     redone: set[Value] = set()
     for node in graph.nodes:
         if node.task.kind != "F" or node.once or node.op is aten.embedding.default:
@@ -96,6 +117,7 @@ def _recomputed(graph: Graph, levels: Sequence[str]) -> set[Value]:
         casts_weight = node.op is aten._to_copy.default and isinstance(
             operands[0].source, Parameter
         )
-        if level == "full" or casts_weight or (level == "cheap" and at_hand and _is_cheap(node)):
+        is_cheap = node in widening or (at_hand and _is_cheap(node))
+        if level == "full" or casts_weight or (level == "cheap" and is_cheap):
             redone.update(node.results())
     return redone

@@ -180,6 +180,7 @@ class Variants:
         def variant(varying: dict[tuple[int, int], str]) -> Variant:
             known = None if self._imagined else ones
             trace = capture(self.subject, data, given, training, varying, known)
+            products.multiply_outer_products(trace.graph)
             products.choose_library(trace.graph, self.subject.sharding.fabric.hardware)
             return Variant(facts, shapes, varying, trace.graph, trace.symbols, trace.assumptions)
 

@@ -78,17 +78,23 @@ class Plan:
         facts = "\n".join(f"{key:15} {value}" for key, value in self.summary().items())
         return f"{facts}\n\n{table(('stage', 'rank', 'segments', 'modules'), stages)}"
 
+    def decisions(self) -> dict[str, Any]:
+        """What `saved_decisions` reads."""
+        structure = self.workload.structure
+        return {
+            "format": FORMAT,
+            "layout": self.machine.layout._asdict(),
+            "segments": structure.segments,
+            "packs": [pack.parameters for pack in structure.packs],
+            "schedule": {"name": self.schedule.name, "ranks": self.schedule.ranks},
+            "choices": {**asdict(self.choices), "kept": sorted(self.choices.kept)},
+        }
+
     def to_json(self) -> str:
         """The plan as text. Pass it, or a file that holds it, to `parallelize(plan=...)`."""
-        structure = self.workload.structure
         return json.dumps(
             {
-                "format": FORMAT,
-                "layout": self.machine.layout._asdict(),
-                "segments": structure.segments,
-                "packs": [pack.parameters for pack in structure.packs],
-                "schedule": {"name": self.schedule.name, "ranks": self.schedule.ranks},
-                "choices": {**asdict(self.choices), "kept": sorted(self.choices.kept)},
+                **self.decisions(),
                 "summary": self.summary(),
                 "predicted": {
                     "seconds": self.prediction.step_seconds,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from shardweave.comm.calibration import calibrate
+from shardweave.comm.control import union
 from shardweave.comm.fabric import Fabric
 from shardweave.errors import PlanError, listing
 from shardweave.graph.kernels import Kernels
@@ -114,7 +115,15 @@ class Planner:
                     f"{request.microbatches}. Leave `plan` out to make a new one."
                 )
             return search.assemble(workload, self.machine, *decisions)
-        return search.closest(workload, self.machine, request)
+        # One rank searches. On cores that ranks share, all doing so would take as many times longer.
+        control, found = self.fabric.control, None
+        with control.together(_OCCASION):
+            if not control.index:
+                found = search.closest(workload, self.machine, request)
+        (data,) = control.fold(_OCCASION, [found.decisions()] if found else [], union)
+        return found or search.assemble(
+            workload, self.machine, *saved_decisions(data, workload, self.machine), request.holders
+        )
 
     def _request(self, agreed: Structure, microbatches: int) -> search.Request:
         options, first = self.options, self.first

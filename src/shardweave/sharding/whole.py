@@ -36,6 +36,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
                 and (not shard or (parameter and parameter.split))
             ):
                 counted.append(local if local.element_size() >= 4 else local.float())
+    counted = counted or [torch.zeros((), device=fabric.device)]  # Or the norm would be the host's.
     squares = torch.nn.utils.get_total_norm(counted).to(fabric.device, torch.float64).square()
     norm = (
         fabric.everyone.all_reduce([squares.view(1)], "gradient norm").wait()[0][0].sqrt().float()
