@@ -1,24 +1,40 @@
 PYTHON ?= python3
+# Packages are installed without bytecode, so that only what is imported is compiled, once.
+unexport PYTHONDONTWRITEBYTECODE
 BIN = .venv/bin
 UV = $(BIN)/uv
-TESTING = pytest pytest-timeout hypothesis safetensors numpy setuptools
-# What must hold on every supported torch.
-CORE = $(addprefix tests/test_,model_cases.py pipeline_cases.py masks.py products.py \
-	checkpoints.py collectives.py backend.py)
+TESTING = pytest pytest-timeout hypothesis safetensors numpy setuptools typer rich jinja2
+VERSIONS = 2.9 2.11 2.16
+# What must hold on every supported torch, and the least that touches each of its private parts.
+CORE = tests/gpu $(addprefix tests/test_,model_cases.py pipeline_cases.py masks.py products.py \
+	checkpoints.py collectives.py backend.py nccl_rules.py)
+SHORT = $(addprefix tests/gpu/test_parity.py::test_,bf16_is_as_near_to_fp32_as_one_process_in_bf16 \
+	a_meta_model_starts_the_same_in_every_layout the_compile_backend 'compiled[2]' \
+	'resuming_with_dropout_is_exact[2]')
+PYTEST = pytest -q
 
-.PHONY: demo test lint test-examples test-installs test-torchrec test-xla test-torch-2.9 \
-	test-torch-2.16 bench bench-all bench-torchrec test-gpu bench-gpu
+.PHONY: demo lint test test-commands test-examples test-installs test-torchrec test-xla test-all \
+	test-gpu $(VERSIONS:%=test-torch-%) $(VERSIONS:%=test-short-%) bench bench-all bench-torchrec \
+	bench-gpu
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[train,lora,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[train,lora,dev]'
 	touch $@
 
 demo: .venv/ready
 	$(BIN)/shardweave train --ranks 2 --output runs/demo
 
+# Two workers, so that one computes while the other waits for a compiler or a timeout.
 test: .venv/ready
-	$(BIN)/pytest -q
+	$(BIN)/$(PYTEST) -n 2 --dist loadfile
+
+test-commands: .venv/ready
+	$(BIN)/$(PYTEST) -n 2 --dist loadfile tests/ecosystem/test_cli.py \
+		tests/ecosystem/test_gpu_commands.py tests/ecosystem/test_examples.py \
+		tests/ecosystem/test_installs.py
+
+test-all: lint test test-commands test-torchrec test-xla $(VERSIONS:%=test-torch-%)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -34,31 +50,38 @@ bench-gpu:
 	PYTHONPATH=$(CURDIR)/src $(PYTHON) benchmarks/gpu.py $(FLAGS)
 
 test-examples test-installs: test-%: .venv/ready
-	$(BIN)/pytest -q tests/ecosystem/test_$*.py
+	$(BIN)/$(PYTEST) tests/ecosystem/test_$*.py
 
-# TorchRec asks for the GPU build of fbgemm, so its dependencies are listed here.
+# TorchRec asks for the GPU build of fbgemm, so its dependencies are listed here. The rest are .venv's.
+SITE = -c 'import site; print(site.getsitepackages()[0])'
 .venv-torchrec/ready: .venv/ready
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet -c constraints.txt -e . $(TESTING) \
+	$(PYTHON) -m venv --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
+		> "$$($(@D)/bin/python $(SITE))/shared.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile -c constraints.txt \
 		fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 tqdm pyre-extensions
-	$(@D)/bin/pip install --quiet --no-deps torchrec==1.9.2
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps torchrec==1.9.2
 	touch $@
 
-.venv-2.9/ready: ALSO = torch_xla==2.9.0
-.venv-2.9/ready .venv-2.16/ready: .venv-%/ready: .venv/ready
+ALSO = $(shell grep ^transformers constraints.txt)
+.venv-2.9/ready: ALSO += torch_xla==2.9.0
+.venv-2.11/ready: ALSO = transformers==5.17.0
+$(VERSIONS:%=.venv-%/ready): .venv-%/ready: .venv/ready
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(UV) pip install --quiet --python $(@D) -e . torch==$*.0 $(ALSO) $(TESTING) \
-		$$(grep ^transformers constraints.txt)
+	$(UV) pip install --quiet --python $(@D) -e . torch==$*.0 $(ALSO) $(TESTING)
 	touch $@
 
 test-torchrec: .venv-torchrec/ready
-	.venv-torchrec/bin/pytest -q tests/ecosystem/test_torchrec.py
+	.venv-torchrec/bin/python -m $(PYTEST) tests/ecosystem/test_torchrec.py
 
 test-xla: .venv-2.9/ready
-	.venv-2.9/bin/pytest -q tests/ecosystem/test_xla.py
+	.venv-2.9/bin/$(PYTEST) tests/ecosystem/test_xla.py
 
-test-torch-2.9 test-torch-2.16: test-torch-%: .venv-%/ready
-	.venv-$*/bin/pytest -q $(CORE)
+$(VERSIONS:%=test-torch-%): test-torch-%: .venv-%/ready
+	.venv-$*/bin/$(PYTEST) $(CORE)
+
+$(VERSIONS:%=test-short-%): test-short-%: .venv-%/ready
+	.venv-$*/bin/$(PYTEST) $(SHORT)
 
 bench: .venv/ready
 	$(BIN)/python benchmarks/data_parallel.py

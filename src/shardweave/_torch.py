@@ -1,7 +1,9 @@
 """Every private or version-dependent part of torch that shardweave uses, and nothing else."""
 
 import contextlib
+import functools
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -43,8 +45,22 @@ def second_connection(store: Any) -> Store:
 
 def new_backend(store: Store, rank: int, size: int, kind: str, timeout: timedelta) -> Any:
     """A communicator of our own. Unlike `new_group`, it involves only its members."""
-    backend: Any = dist.ProcessGroupNCCL if kind == "nccl" else dist.ProcessGroupGloo
-    return backend(store, rank, size, timeout)
+    if kind == "nccl":
+        nccl: Any = dist.ProcessGroupNCCL
+        return nccl(store, rank, size, timeout)
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = timeout
+    options._devices = _gloo_devices(os.environ.get("GLOO_SOCKET_IFNAME", ""))
+    return gloo(store, rank, size, options)
+
+
+@functools.cache
+def _gloo_devices(interfaces: str) -> list[Any]:
+    """Shared by all communicators, since each has a thread that wakes a hundred times a second."""
+    gloo: Any = dist.ProcessGroupGloo
+    named = [gloo.create_device(interface=name) for name in interfaces.split(",") if name]
+    return named or [gloo.create_default_device()]
 
 
 def new_fake_backend(rank: int, size: int) -> Any:

@@ -27,4 +27,7 @@ def _made(kind: type[Device], place: torch.device) -> Device:
 
 def current(kind: str) -> Device:
     """This thread's device of a kind."""
-    return of(torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None))
+    place = (
+        torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    )
+    return of(place)

@@ -39,7 +39,8 @@ class Totals:
         while self.gradients:
             parameter, gradient = self.gradients.popitem()
             parameter.accumulate(gradient)
-        return (total * scale).to(torch.get_default_dtype())
+        loss: Tensor = total * scale
+        return loss.to(torch.get_default_dtype())
 
     def _summed_losses(self) -> Tensor:
         fabric, occasion = self.fabric, "finishing a step"

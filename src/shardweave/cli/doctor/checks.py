@@ -81,7 +81,8 @@ def devices(fabric: Fabric) -> Iterator[Finding]:
 
 def _pairs(hosts: Sequence[str]) -> list[tuple[int, int]]:
     """A ring within each host, and one across hosts for each place on them: every card is used."""
-    within, across = defaultdict(list), defaultdict(list)
+    within: dict[str, list[int]] = defaultdict(list)
+    across: dict[int, list[int]] = defaultdict(list)
     for rank, host in enumerate(hosts):
         across[len(within[host])].append(rank)
         within[host].append(rank)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from commands import execute
 
-MAKE = "make", "-C", Path(__file__).parents[1], f"PYTHON={sys.executable}"
+MAKE = "make", "-C", Path(__file__).parents[2], f"PYTHON={sys.executable}"
 
 
 def test_the_gpu_tests_fail_if_nccl_is_never_used(monkeypatch):
