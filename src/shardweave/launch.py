@@ -11,14 +11,13 @@ import torch.distributed as dist
 from shardweave import _torch
 from shardweave.errors import ShardweaveWarning, UsageError
 
-_FROM_SLURM = {"RANK": "SLURM_PROCID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
 _DEFAULT_PORT = "29500"
 
 
 def adopt_slurm() -> None:
     """Under a bare `srun`, give Slurm's numbers the names that torch reads."""
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    if "WORLD_SIZE" in os.environ or tasks == 1:
+    if "RANK" in os.environ or tasks == 1:
         return
     if "MASTER_ADDR" not in os.environ:
         warnings.warn(
@@ -28,14 +27,15 @@ def adopt_slurm() -> None:
             stacklevel=3,
         )
         return
-    os.environ.update({name: os.environ[slurms] for name, slurms in _FROM_SLURM.items()})
+    os.environ["RANK"] = os.environ["SLURM_PROCID"]
+    os.environ.setdefault("WORLD_SIZE", str(tasks))
     os.environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
 
 
 def is_launched() -> bool:
     """Whether torchrun or Slurm has started this process as a rank."""
     adopt_slurm()
-    has_place = "LOCAL_RANK" in os.environ or "SLURM_LOCALID" in os.environ
+    has_place = "LOCAL_RANK" in os.environ or {"RANK", "SLURM_LOCALID"} <= os.environ.keys()
     return has_place and "WORLD_SIZE" in os.environ
 
 

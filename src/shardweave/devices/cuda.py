@@ -49,10 +49,10 @@ class Cuda(Device):
         torch.cuda.synchronize(self.place)
 
     def upload(self, tensor: Tensor) -> Tensor:
-        if not tensor.is_cpu:
+        if not tensor.is_cpu or tensor.layout is not torch.strided:
             return tensor.to(self.place)
         # Always a copy: pageable memory stops the host, and the caller may reuse pinned memory.
-        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        staged = torch.empty_like(tensor, device="cpu", pin_memory=True)
         return staged.copy_(tensor).to(self.place, non_blocking=True)
 
     def poison(self) -> None:

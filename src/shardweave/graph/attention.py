@@ -66,7 +66,7 @@ class PlainAttention(TorchFunctionMode):
             pattern = self._pattern(mask, query, key)
             if pattern:
                 call = call | {"attn_mask": None, "is_causal": pattern is masks.Pattern.CAUSAL}
-        if call.get("attn_mask") is not None:
+        if call.get("attn_mask") is not None or query.dim() != 4:
             return call
         keys, values = self._unrepeated(key), self._unrepeated(call["value"])
         if keys is None or values is None or keys.shape[1] != values.shape[1]:
@@ -121,8 +121,8 @@ class PlainAttention(TorchFunctionMode):
             return None
         if repeat.versions != (_torch.version(tensor), _torch.version(repeat.source)):
             return None
-        if repeat.source.requires_grad != tensor.requires_grad:  # Repeated under `no_grad`.
-            return None
+        if torch.is_grad_enabled() and repeat.source.requires_grad and not tensor.requires_grad:
+            return None  # It was repeated under `no_grad`, and its source must get no gradient.
         return repeat.source.select(2, 0) if repeat.source.dim() == 5 else repeat.source
 
 
