@@ -55,6 +55,7 @@ def test_a_death_is_reported_everywhere(mode, pipeline, victim):
     errors = errors_of(3, break_rank, mode=mode, victim=victim, fault="die", pipeline=pipeline)
     assert errors.pop(victim) is None
     assert all(error.startswith(f"RankError: Rank {victim} died") for error in errors), errors
+    assert not any("threading.py" in error for error in errors)
 
 
 def test_an_exception_is_reported_with_stage_and_micro_batch():
@@ -92,6 +93,20 @@ def diverge(mode):
 def test_different_paths_of_equal_size_never_swap_data(mode):
     for error in errors_of(2, diverge, mode=mode):
         assert "different paths" in error and "encoder" in error and "rank 0" in error
+
+
+def skip_a_block_that_was_fetched_ahead():
+    model = Stack(4)
+    step = stepper("shard", model, mean_square, features(2), sw.init(device="cpu"))
+    step(features(2))
+    if rank():
+        model.layers[3].forward = lambda x: x
+    step(features(2))
+
+
+def test_a_block_that_one_rank_skips_is_named_at_once():
+    for error in errors_of(2, skip_a_block_that_was_fetched_ahead, seconds=30):
+        assert "different paths" in error and "layers." in error
 
 
 def ask_for_state_alone(mode):

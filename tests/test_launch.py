@@ -48,6 +48,12 @@ def examine(folder, fault=None):
     os.environ["SLURM_STEP_NUM_TASKS"] = os.environ.pop("WORLD_SIZE")
     if fault == "interface" and own:
         os.environ["GLOO_SOCKET_IFNAME"] = "nonesuch0"
+    if fault == "size" and own:
+        os.environ["WORLD_SIZE"] = "3"
+    if fault == "port":
+        os.environ["MASTER_PORT"] = "abc"
+    if fault == "alone":
+        del os.environ["MASTER_ADDR"]
     if fault == "absent" and own:
         return None
     if fault == "several":
@@ -56,7 +62,7 @@ def examine(folder, fault=None):
         state = training.full_state_dict
         training.full_state_dict = lambda model: {k: v * 1.01 for k, v in state(model).items()}
     os.chdir(folder)
-    least, timeout = 1e15 if fault == "several" else 0, 2 if fault == "absent" else 60
+    least, timeout = 1e15 if fault == "several" else 0, 2 if fault in ("absent", "size") else 60
     with contextlib.redirect_stdout(said := io.StringIO()), contextlib.redirect_stderr(said):
         return doctor.examine(Path("runs"), "cpu", timeout, least), said.getvalue()
 
@@ -65,7 +71,7 @@ def test_the_doctor_passes_a_sound_job(tmp_path):
     (_, (status, report)), *others = run_fresh(3, examine, folder=tmp_path)
     assert status == 0 and others == [(True, (0, ""))] * 2, report
     assert "3 ranks on 1 host" in report and report.count("ok       links") == 3
-    assert "Ranks 0, 1, 2 cannot compile" in report and "install g++" in report
+    assert "no compiler: 0, 1, 2" in report and "install g++" in report
 
 
 @pytest.mark.parametrize(
@@ -76,6 +82,9 @@ def test_the_doctor_passes_a_sound_job(tmp_path):
             ["Rank 1 on", "no interface nonesuch0", "Set GLOO_SOCKET_IFNAME there to lo"],
         ),
         ("absent", ["FAILED   launch", "the same MASTER_ADDR"]),
+        ("size", ["WORLD_SIZE is 2 here, but 3 on rank 1"]),
+        ("port", ["MASTER_PORT is 'abc'"]),
+        ("alone", ["each runs alone"]),
         ("several", ["below --min-bandwidth", "does not see what ranks 1 wrote", "by 1.0e-02"]),
     ],
 )

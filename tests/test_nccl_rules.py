@@ -18,6 +18,7 @@ from ranks import errors_of, on_ranks, rank, run, run_fresh
 from reference import MODES, Twins, close, stepper
 from torch import nn
 from torch.nn import functional
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardweave as sw
 from shardweave import _torch, cache, devices
@@ -326,6 +327,19 @@ def exit_normally():
 
 def test_communicators_are_shut_down_at_exit():
     assert run_fresh(2, exit_normally) == [(True, [True])] * 2
+
+
+def play_a_rank(played, folder):
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=played, world_size=8)
+    model = Stack(2)
+    stepper("parallelize", model, mean_square, features(2), sw.init(device="cpu"))(features(2))
+    assert model.get_parameter("layers.0.down.weight").grad.to_local().shape == (1, 17)
+    sw.save(folder, model)
+
+
+@pytest.mark.parametrize(("played", "refusal"), [(0, "Leave out save()"), (5, "Use rank=0")])
+def test_a_fake_process_group_plays_the_first_rank_and_saves_nothing(played, refusal, tmp_path):
+    assert refusal in errors_of(1, play_a_rank, played=played, folder=tmp_path)[0]
 
 
 def share_one_gpu():

@@ -61,7 +61,9 @@ def require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "contextlib.py"))
+_LIBRARIES = tuple(
+    f"{os.sep}{name}{os.sep}" for name in ("torch", "contextlib.py", "threading.py", "concurrent")
+)
 _HERE = os.path.dirname(__file__) + os.sep
 
 

@@ -57,6 +57,9 @@ def rendezvous(world: int, timeout: timedelta) -> tuple[_torch.Store, int]:
             f"WORLD_SIZE is {world}, but {' and '.join(missing)} must be set too. Start the ranks "
             "with torchrun, or set them."
         )
+    for name, limit in (("RANK", world), ("MASTER_PORT", 2**16)):
+        if not (os.environ[name].isdecimal() and int(os.environ[name]) < limit):
+            raise UsageError(f"{name} is {os.environ[name]!r}. Set it to a number below {limit}.")
     store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
     # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
     return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank

@@ -110,7 +110,7 @@ def doctor(
     min_bandwidth: Annotated[
         str | None, _flag("Fail if a link carries less each second, as in 10GB.")
     ] = None,
-    timeout: Annotated[float, _flag("Seconds to wait for another rank.", min=1)] = 180,
+    timeout: Annotated[float, _flag("Seconds to wait for another rank.", min=1, max=86400)] = 180,
 ) -> None:
     """Check devices, interfaces, links, the folder and a few steps. Run it as you would train."""
     least_bandwidth = parse_bytes(min_bandwidth.removesuffix("/s")) if min_bandwidth else 0

@@ -44,9 +44,10 @@ class Fabric:
         grid = mesh.mesh.reshape(*mesh.shape, *[1] * len(absent))
         self.grid = grid.permute([(roles + absent).index(role) for role in _ROLES])
         self.layout = Layout(*self.grid.shape)
-        if self.layout.pipeline > 1 and endpoint.is_dry_run():
+        if endpoint.is_dry_run() and (self.layout.pipeline > 1 or dist.get_rank()):
             raise UsageError(
-                "Under torch's fake process group there is no pipeline. Use pipeline=1."
+                "Under torch's fake process group, only the first rank of a job without a pipeline "
+                "can be played. Use rank=0 and pipeline=1."
             )
         self.place = Layout(*(self.grid == dist.get_rank()).nonzero()[0].tolist())
         self.hardware = devices.current(mesh.device_type)

@@ -198,10 +198,18 @@ class Engine:
                     if not lease.awaited or not self._depth:
                         self._release(lease, module)
         if not self._depth and not _torch.in_backward():
-            with _aside():
-                self.fabric.match()
+            self._match()
         if module == "" and torch.is_grad_enabled():
             self._prefetch(backward=True)
+
+    def _match(self) -> None:
+        """Compare labels with the other ranks, which may need what this one fetched in vain."""
+        if not self.fabric.everyone.native:  # Tags have compared them already.
+            return
+        with _aside():
+            for started in self._prefetched.values():
+                started.wait()
+            self.fabric.match()
 
     def _begin_pass(self, module: str | None, stack: contextlib.ExitStack) -> None:
         if torch.is_grad_enabled() and _torch.saved_tensor_hooks_are_free():
@@ -252,7 +260,7 @@ class Engine:
 
     def start_gather(self, unit: Unit) -> Pending[list[Tensor]]:
         if _torch.in_backward():
-            _torch.after_backward(self.fabric.match)
+            _torch.after_backward(self._match)
         with _aside(), self.fabric.matching(Matching.LATER):
             return transfer.gather(self.fabric, unit.parameters, f"gather {unit.name}")
 
@@ -326,7 +334,7 @@ class Engine:
                         if part is not None:
                             parameter.accumulate(part)
         self._flying.clear()
-        self.fabric.match()
+        self._match()
 
 
 @contextlib.contextmanager

@@ -2,21 +2,25 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from shardweave import launch
+from shardweave import _torch, launch
 from shardweave.cli.doctor import checks, interfaces, training
 from shardweave.cli.doctor.findings import Finding, Status
 from shardweave.comm.fabric import Fabric
-from shardweave.comm.watchdog import watchdog
-from shardweave.errors import ShardweaveError
+from shardweave.comm.store import Errands
+from shardweave.comm.watchdog import GRACE, watchdog
+from shardweave.errors import RankError, ShardweaveError, ShardweaveWarning
 from shardweave.mesh import init
 
 _MEETING_REMEDY = (
-    "Start every rank with the same MASTER_ADDR and MASTER_PORT. The address must be the first "
+    "Start every rank with the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE, and a RANK of its "
+    "own. The address must be the first "
     "host's, and the port free there and open to the others. If ranks start slowly, raise --timeout."
 )
 _CONNECTION_REMEDY = (
@@ -48,11 +52,19 @@ def _is_first() -> bool:
 def _findings(
     folder: Path, device: str | None, timeout: float, least_bandwidth: float
 ) -> Iterator[Finding]:
-    world = launch.world_size()
-    try:
+    def meet() -> tuple[_torch.Store, int, list[interfaces.Place]]:
         store, rank = launch.rendezvous(world, timedelta(seconds=timeout))
-        places = interfaces.survey(store, rank, world)
-    except (ShardweaveError, RuntimeError) as error:
+        return store, rank, interfaces.survey(store, rank, world)
+
+    try:
+        with warnings.catch_warnings(action="error", category=ShardweaveWarning):
+            world = launch.world_size()
+        # Aside, since torch waits for ever if some other program answers at that port.
+        meeting = Errands().submit(meet)
+        if not futures.wait([meeting], 2 * timeout + GRACE).done:
+            raise RankError("No rendezvous store answers at MASTER_ADDR and MASTER_PORT.")
+        store, rank, places = meeting.result()
+    except (ShardweaveError, ShardweaveWarning, RuntimeError) as error:
         yield Finding("launch", Status.FAILED, _said(error), _MEETING_REMEDY, is_own=True)
         return
     yield checks.launch(places)

@@ -49,34 +49,36 @@ def devices(fabric: Fabric) -> Iterator[Finding]:
     yield Finding(
         "devices",
         Status.OK,
-        f"{listing(dict.fromkeys(fabric.models))}: {min(flops) / 1e12:.3g} to "
-        f"{max(flops) / 1e12:.3g} TFLOP/s, and at least {size(min(free))} free for each rank.",
+        f"{listing(dict.fromkeys(fabric.models))}: each rank has at least "
+        f"{min(flops) / 1e12:.3g} TFLOP/s and {size(min(free))} free.",
     )
     versions = {rank["torch"]: index for index, rank in reversed([*enumerate(ranks)])}
     if len(versions) > 1:
         text = listing(f"rank {index} has torch {name}" for name, index in versions.items())
         yield Finding("devices", Status.FAILED, f"{text}.", "Install one version on every host.")
     warnings = {
-        "are much slower than the rest": (
+        "much less speed than the rest": (
             [each < _LAGGING * statistics.median(flops) for each in flops],
             "Stop other work on those devices, and check their temperature and power limit.",
         ),
-        "have much less free memory than the rest": (
+        "much less free memory than the rest": (
             [each < _LAGGING * statistics.median(free) for each in free],
             "Stop the other processes on those devices. A plan must fit the fullest.",
         ),
-        "cannot compile": (
+        "no compiler": (
             [not rank["compiles"] for rank in ranks],
             f"They lack a {hardware.compiler}. Install it, or train uncompiled.",
         ),
-        "have a GPU, but were checked on the CPU": (
+        "a GPU that was not checked": (
             [rank["idle GPU"] for rank in ranks],
             "Leave out --device cpu.",
         ),
     }
     for complaint, (affected, remedy) in warnings.items():
         if names := [str(index) for index, is_so in enumerate(affected) if is_so]:
-            yield Finding("devices", Status.WARNING, f"Ranks {listing(names)} {complaint}.", remedy)
+            yield Finding(
+                "devices", Status.WARNING, f"Ranks with {complaint}: {listing(names)}.", remedy
+            )
 
 
 def _pairs(hosts: Sequence[str]) -> list[tuple[int, int]]:
@@ -115,8 +117,8 @@ def links(fabric: Fabric, hosts: Sequence[str], least_bandwidth: float) -> Itera
         )
         for first, second, bandwidth, latency in like:
             text = (
-                f"Ranks {first} and {second}, {where}: {bandwidth / 1e9:.3g} GB/s each way, and "
-                f"{duration(latency)} at least"
+                f"Ranks {first} and {second}, {where}: a latency of {duration(latency)}, and "
+                f"{bandwidth / 1e9:.3g} GB/s each way"
             )
             if bandwidth < least_bandwidth:
                 yield Finding("links", Status.FAILED, f"{text}, below --min-bandwidth.", remedy)
@@ -133,6 +135,7 @@ def folder(fabric: Fabric, path: Path) -> Iterator[Finding]:
     """As a checkpoint needs: every rank writes a file, and the first sees them all."""
     control = fabric.control
     stem = control.share(_OCCASION, f".shardweave-doctor-{secrets.token_hex(4)}")[0]
+    asked = path
     # A run makes its own folder, so one that is not there yet is judged by the nearest that is.
     path = next(
         each for each in (path.absolute(), *path.absolute().parents) if os.path.exists(each)
@@ -157,8 +160,11 @@ def folder(fabric: Fabric, path: Path) -> Iterator[Finding]:
             remedy = "Choose a folder on a file system that all hosts mount, under the same path."
             yield Finding("folder", Status.FAILED, text, remedy)
         else:
+            note = "" if os.path.exists(asked) else f" {asked} does not exist yet."
             free = size(shutil.disk_usage(path).free)
-            yield Finding("folder", Status.OK, f"All ranks share {path}, which has {free} free.")
+            yield Finding(
+                "folder", Status.OK, f"All ranks share {path}, which has {free} free.{note}"
+            )
     finally:
         with contextlib.suppress(OSError):
             files[control.index].unlink()

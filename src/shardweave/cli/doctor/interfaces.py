@@ -49,13 +49,18 @@ def _own_place() -> Place:
 
 def survey(store: _torch.Store, rank: int, world: int) -> list[Place]:
     keys = [f"doctor/place/{each}" for each in range(world)]
-    store.set(keys[rank], json.dumps(_own_place()))
+    store.set(keys[rank], json.dumps([world, _own_place()]))
     try:
         store.wait(keys)
     except RuntimeError as error:
-        absent = [str(each) for each, key in enumerate(keys) if not store.check([key])]
-        raise RankError(f"These ranks never arrived: {listing(absent)}.") from error
-    return [Place(*json.loads(store.get(key))) for key in keys]
+        # The first rank reports only once all have connected, so it is the last to be blamed.
+        absent = [str(at) for at, key in enumerate(keys) if at and not store.check([key])]
+        raise RankError(f"These ranks never arrived: {listing(absent or ['0'])}.") from error
+    worlds, places = zip(*(json.loads(store.get(key)) for key in keys))
+    for other, theirs in enumerate(worlds):
+        if theirs != world:
+            raise RankError(f"WORLD_SIZE is {world} here, but {theirs} on rank {other}.")
+    return [Place(*place) for place in places]
 
 
 def leave_together(store: _torch.Store, rank: int, world: int) -> None:
