@@ -52,7 +52,8 @@ def execute_ranks(size, *words, changes=lambda rank: {}):
 
 def example_learns(name, *arguments, ranks=2):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    runner = ["torchrun", "--nproc-per-node", ranks, *address] if ranks else [sys.executable]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *address]
+    runner = [sys.executable, *torchrun] if ranks else [sys.executable]
     losses = list(
         map(float, re.findall(r"loss (\d+\.\d{3})", execute(*runner, EXAMPLES / name, *arguments)))
     )
