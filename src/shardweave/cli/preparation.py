@@ -46,9 +46,8 @@ def prepare(settings: Settings, ranks: int) -> IO[bytes]:
         corpus.Sequences(draft.tokens, settings.seq_len, settings.global_batch, settings.seed)
         lock = run.lock()
         run.refuse_if_other(identity)
-        if (
-            not run.description.exists()
-        ):  # The ranks know the device, so they choose the arithmetic.
+        if not run.description.exists():
+            # The ranks know the device, so they choose the arithmetic.
             write_whole(run.description, json.dumps(identity | {"arithmetic": None}, indent=2))
         tokenizer.save_pretrained(run.tokenizer)
         Path(shutil.move(draft.tokens, run.folder / ".tokens.draft")).replace(run.tokens)

@@ -89,6 +89,10 @@ class Control:
                 f"{rank} has {theirs}. Build the same model and pass the same options on every rank."
             )
 
+    def settle(self, occasion: str, error: Exception | None = None) -> None:
+        """Meet with no value. If any rank brings an error, all raise."""
+        self.fold(occasion, [], union, error)
+
     @contextlib.contextmanager
     def together(self, occasion: str) -> Iterator[None]:
         """A block of local work that fails on every rank if it fails on one."""
@@ -98,7 +102,7 @@ class Control:
                 yield
         except Exception as error:
             failure = error
-        self.fold(occasion, [], union, failure)
+        self.settle(occasion, failure)
 
 
 def _described(error: Exception) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardweave import devices
 from shardweave.comm import endpoint
 from shardweave.comm.channel import Channel
-from shardweave.comm.control import Control, union
+from shardweave.comm.control import Control
 from shardweave.comm.watchdog import watchdog
 from shardweave.errors import UsageError
 from shardweave.plan.machine import Layout
@@ -127,4 +127,4 @@ class Fabric:
         self.match()
         with watchdog.doing(occasion):
             self.hardware.synchronize()
-        self.control.fold(occasion, [], union)  # A rank with a fault raises instead of joining.
+        self.control.settle(occasion)  # A rank with a fault raises instead of joining.

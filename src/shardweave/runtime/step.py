@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from shardweave.cache import digest
-from shardweave.comm.control import union
 from shardweave.comm.endpoint import Matching
 from shardweave.comm.watchdog import watchdog
 from shardweave.errors import CaptureError, RankError, ShardweaveWarning, UsageError, listing
@@ -110,7 +109,7 @@ class Step:
                 else batches.listed(listed)
             )
         except UsageError as error:
-            self._fabric.control.fold(agreement.occasion_of(training), [], union, error)
+            self._fabric.control.settle(agreement.occasion_of(training), error)
         loaded, calls, uneven = self._meet(parts, training)
         while loaded and not self._still_hold(calls, loaded):
             calls = self._variants.resolve(parts, training)
