@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import os
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper_subclass
 from torch.utils._triton import has_triton
 
 __all__ = [
@@ -27,6 +31,7 @@ __all__ = [
     "Store",
     "TorchDispatchMode",
     "has_triton",
+    "is_wrapper_subclass",
     "pytree",
     "without_dispatch_modes",
 ]
@@ -75,6 +80,15 @@ def torchs_backends(device: torch.device) -> list[Any]:
     return [group._get_backend(kind) for group in groups if kind in group._device_types]
 
 
+def torchs_groups() -> dict[Any, str]:
+    """Torch's own process groups of which this rank is a member, with their names."""
+    return dict(dist.distributed_c10d._world.pg_names)
+
+
+def collectives_started(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
+
+
 def has_failed(backend: Any) -> bool:
     """Whether NCCL has reported an error. Its kernels then spin until they are aborted."""
     return bool(int(backend.get_error()))
@@ -110,11 +124,25 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def wrap_like(local: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """`local` as one rank's part of a tensor laid out as `like`."""
+def wrap_like(local: torch.Tensor, like: torch.Tensor, kind: Any) -> torch.Tensor:
+    """`local` as one rank's part of a tensor of class `kind` that is laid out as `like`."""
     spec = getattr(like, "_spec", None)
-    wrapper: Any = type(like)
-    return local if spec is None else wrapper(local, spec, requires_grad=False)
+    if spec is None:
+        return local if kind is torch.nn.Parameter else plain_alias(local, kind)
+    if spec.tensor_meta.dtype != local.dtype:
+        meta = spec.tensor_meta._replace(dtype=local.dtype)
+        spec = type(spec)(spec.mesh, spec.placements, tensor_meta=meta)
+    wrapped: torch.Tensor = kind(local, spec, requires_grad=False)
+    return wrapped
+
+
+def allow_foreach(kinds: Sequence[type]) -> None:
+    """Let optimizers and clipping choose their `_foreach` paths for these classes."""
+    from torch.optim.optimizer import _foreach_supported_types as in_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as in_clipping
+
+    in_optimizers.extend(kinds)
+    in_clipping.extend(kinds)
 
 
 collectives: Any = torch.ops._c10d_functional
@@ -149,15 +177,86 @@ def storage_key(tensor: torch.Tensor) -> int:
 
 
 def version(tensor: torch.Tensor) -> int:
-    return int(tensor._version)
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+class TensorState(NamedTuple):
+    """It changes whenever a tensor is edited or given other data."""
+
+    storage: int
+    version: int
+
+
+def state_of(tensor: torch.Tensor) -> TensorState:
+    return TensorState(storage_key(tensor), version(tensor))
+
+
+# A block in which subclasses of Tensor do not see the functions that are called on them.
+plainly: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+_TENSOR: Any = torch._C.TensorBase
+
+
+def plain_alias(tensor: torch.Tensor, kind: Any = torch.Tensor) -> torch.Tensor:
+    """The same memory as another class, outside autograd."""
+    alias: torch.Tensor = torch.Tensor._make_subclass(kind, tensor)
+    return alias
+
+
+def data_of(tensor: torch.Tensor) -> torch.Tensor:
+    data: torch.Tensor = _TENSOR.data.__get__(tensor)
+    return data
+
+
+def set_data(tensor: Any, value: Any) -> None:
+    """As `tensor.data = value`, which in a DTensor would leave the old shard."""
+    with plainly():
+        _TENSOR.data.__set__(tensor, value)
+    if hasattr(value, "_spec"):
+        tensor._spec, tensor._local_tensor = value._spec, value._local_tensor
+
+
+def gradient_of(tensor: torch.Tensor) -> Any:
+    with plainly():
+        return _TENSOR.grad.__get__(tensor)
+
+
+def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    with plainly():
+        _TENSOR.grad.__set__(tensor, gradient)
+
+
+def is_in_use(tensor: torch.Tensor) -> bool:
+    """Whether autograd or a view still refers to the tensor, which could then not be replaced."""
+    return bool(tensor._use_count() > 1)
+
+
+def is_called_from(function: Callable[..., Any]) -> bool:
+    code = inspect.unwrap(function).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
+def is_in_functional_call() -> bool:
+    """Whether `torch.func.functional_call` has lent a module other tensors for a moment."""
+    from torch.nn.utils import stateless
+
+    return is_called_from(stateless._functional_call)
 
 
 def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def module_slots(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def load_own_state(kind: Any, module: torch.nn.Module, *arguments: Any) -> None:
+    kind._load_from_state_dict(module, *arguments)
 
 
 def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
@@ -195,17 +294,44 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def backward_under_modes(loss: torch.Tensor) -> None:
-    """As `loss.backward()`, which would switch off function modes for whatever it recomputes."""
+def run_backward(tensor: torch.Tensor, gradient: torch.Tensor) -> None:
+    """As `tensor.backward`, which would switch off `__torch_function__` for all that it runs."""
     torch.autograd.graph._engine_run_backward(
-        (loss,),
-        (torch.ones_like(loss),),
-        False,
-        False,
-        (),
-        allow_unreachable=True,
-        accumulate_grad=True,
+        (tensor,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+def convert_custom_function_arguments(convert: Callable[[Any], Any]) -> None:
+    """Pass the arguments of every autograd function, but torch's and ours, through `convert`."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        is_own = cls.__module__.startswith(("torch.distributed.", "shardweave."))
+        return super(base, cls).apply(*(args if is_own else convert(args)), **kwargs)
+
+    base.apply = classmethod(apply)
+
+
+@contextlib.contextmanager
+def without_gradient_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    with plainly():
+        tables = [(table, dict(table)) for tensor in tensors if (table := tensor._backward_hooks)]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
+def is_checkpointing() -> bool:
+    """Whether this is the first run of code that activation checkpointing will run again."""
+    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        return True  # In the forward of a custom function, as the reentrant kind is.
+    autograd: Any = torch._C._autograd
+    hooks = autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def in_backward() -> bool:
@@ -286,10 +412,10 @@ def fake_tracing(mode: FakeTensorMode) -> Iterator[None]:
         log.disabled = was_disabled
 
 
-def as_parameter(fake: torch.Tensor) -> torch.Tensor:
-    """Make `isinstance(fake, nn.Parameter)` hold, without making a new tensor."""
-    vars(fake)["_is_param"] = True
-    return fake
+def as_parameter(tensor: torch.Tensor) -> Any:
+    """Make `isinstance(tensor, nn.Parameter)` hold of a subclass, without making a new tensor."""
+    vars(tensor)["_is_param"] = True
+    return tensor
 
 
 def new_size(mode: FakeTensorMode, name: str, example: int) -> torch.SymInt:

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardweave.comm.fabric import Fabric
 from shardweave.errors import UsageError
 from shardweave.graph import batches
-from shardweave.graph.capture import Subject
+from shardweave.graph.tracing import Subject
 from shardweave.integrations import xla
 from shardweave.runtime import lookups
 from shardweave.runtime.options import Options

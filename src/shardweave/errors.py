@@ -33,7 +33,7 @@ class RankError(ShardweaveError):
 
 
 class ShardweaveWarning(UserWarning):
-    """Training goes on, correctly, on a slower path."""
+    """Training goes on, but on a slower path, or with something that you should check."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

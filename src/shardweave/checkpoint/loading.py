@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from shardweave import _torch
@@ -23,6 +22,7 @@ from shardweave.checkpoint.files import Checkpoint
 from shardweave.checkpoint.saving import finish_saves
 from shardweave.checkpoint.state import State, control_of, keyed_parameters, restore_random_state
 from shardweave.errors import CheckpointError, listing
+from shardweave.tensors import layout
 
 _OCCASION = "loading a checkpoint"
 
@@ -44,7 +44,8 @@ def load(path: str | PathLike[str], model: nn.Module, optimizer: Any = None) -> 
     with control.together(_OCCASION), torch.no_grad(), torch.device("cpu"):
         saved_ranks = len(checkpoint.content["records"])
         record = checkpoint.record(control.index if ranks == saved_ranks else 0)
-        _read(checkpoint, targets)
+        with _torch.plainly():
+            _read(checkpoint, targets)
         for each, state_dict in restored:
             if keyed_parameters(each):
                 for group, saved in zip(each.param_groups, state_dict["param_groups"]):
@@ -146,16 +147,9 @@ def _empty_state(entry: Mapping[str, Any], parameter: Tensor, field: str) -> Ten
     if not shape and (parameter.dim() or field == "step"):
         return torch.empty((), dtype=dtype, device="cpu")
     local = _torch.local_tensor(parameter)
-    if shape == parameter.shape and dtype == parameter.dtype:
-        return _torch.wrap_like(torch.empty_like(local, requires_grad=False), parameter)
     if shape == parameter.shape:
-        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    whole = local.new_empty(shape, dtype=dtype)
-    if not isinstance(parameter, DTensor):
-        return whole
-    return DTensor.from_local(
-        whole, parameter.device_mesh, [Replicate()] * parameter.device_mesh.ndim
-    )
+        return layout.stored_like(torch.empty_like(local, dtype=dtype), parameter)
+    return parameter.new_empty(shape, dtype=dtype)
 
 
 def _read(checkpoint: Checkpoint, targets: Mapping[str, Tensor]) -> None:

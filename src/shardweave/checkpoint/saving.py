@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.tensor import DTensor
 
+from shardweave import _torch
 from shardweave.checkpoint import files, values
 from shardweave.checkpoint.state import State, control_of, random_state
 from shardweave.comm.control import Control
@@ -50,7 +51,7 @@ def save(
         sharding.fabric.require_sound(_OCCASION)
     generation = None
     # DCP works out its offsets in tensors on the default device.
-    with control.together(_OCCASION), torch.device("cpu"):
+    with control.together(_OCCASION), torch.device("cpu"), _torch.plainly():
         part = _Part(State(model, optimizer), extra, copy=asynchronous)
         config = getattr(getattr(model, "config", None), "to_json_string", None)
         part.shared["config"] = config and {
@@ -122,6 +123,7 @@ class _Part:
         for item in planner.create_local_plan().items:
             data = planner.resolve_data(item)
             assert isinstance(data, Tensor) and item.tensor_data is not None
+            data = _torch.plain_alias(data)
             self.chunks.append(
                 (
                     item.index.fqn,

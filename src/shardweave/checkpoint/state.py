@@ -11,14 +11,16 @@ from torch.optim import Optimizer
 
 from shardweave.comm.control import Control
 from shardweave.errors import CheckpointError
+from shardweave.sharding.modules import current_shardings
+from shardweave.sharding.optimizers import follow_successors
 from shardweave.sharding.state import shardings_in
-from shardweave.sharding.whole import named_state
+from shardweave.sharding.state_dicts import named_state
 
 
 def control_of(model: nn.Module) -> Control:
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"Expected the model after the path, not {type(model).__name__}.")
-    shardings = shardings_in(model)
+    shardings = current_shardings(model)
     return shardings[0].fabric.control if shardings else Control([0])
 
 
@@ -40,6 +42,8 @@ class State:
             else:
                 self.aliases[key] = first
         self.optimizers = list(_plain_optimizers(optimizer))
+        for each in self.optimizers:
+            follow_successors(each)
 
     def name(self, parameter: Tensor, optimizer: Optimizer) -> str:
         if id(parameter) in self._names:

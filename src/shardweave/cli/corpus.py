@@ -86,7 +86,7 @@ def tokenise(source: str | None, column: str | None, tokenizer: Any, target: Pat
         for batch in stream.iter(batch_size=1000):
             pieces = tokenizer(batch["text"], add_special_tokens=False, verbose=False)["input_ids"]
             for ids, ends in zip(pieces, batch["ends"]):
-                np.array(ids + closing * ends, dtype="<u4").tofile(file)
+                file.write(np.array(ids + closing * ends, dtype="<u4").tobytes())
 
 
 class Sequences:

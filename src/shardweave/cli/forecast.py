@@ -14,7 +14,7 @@ from shardweave.cli import language
 from shardweave.comm.fabric import Fabric
 from shardweave.errors import UsageError
 from shardweave.graph.batches import Microbatch
-from shardweave.graph.capture import Subject
+from shardweave.graph.tracing import Subject
 from shardweave.graph.variants import Variant, Variants
 from shardweave.plan import search
 from shardweave.plan.cluster import Cluster, Job, rank_layouts
@@ -25,7 +25,8 @@ from shardweave.report.units import duration, size, table
 from shardweave.runtime import planning
 from shardweave.runtime.options import Options
 from shardweave.sharding import modules
-from shardweave.sharding.state import Sharding, split_of
+from shardweave.sharding.parameter import split_of
+from shardweave.sharding.state import Sharding
 from shardweave.wrap.precision import Precision
 
 _MOST_LAYERS = 256
@@ -72,7 +73,7 @@ def forecast(
     def workload(rows: int, shards: int) -> Workload:
         variant, costs = captured(rows)
         for parameter in sharding.parameters:
-            parameter.split = split_of(parameter.shape, 0, shards)
+            parameter.split = split_of(parameter.shape, shards)
         return Workload(planning.structure(variant, sharding), costs)
 
     parameters = sum(parameter.numel() for parameter in model.parameters())

@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from shardweave.cli import corpus, language
 from shardweave.cli.runs import Run, write_whole
@@ -38,10 +38,20 @@ def prepare(settings: Settings, ranks: int) -> IO[bytes]:
         print(f"{name} has no weights, so it is trained from scratch.")
     if run.tokens.exists():
         return run.lock()
+    try:
+        return _write_run(run, settings, identity)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write the tokens: {error.strerror or error}. They go to {tempfile.gettempdir()} "
+            f"first, and then to {run.folder}. Make room, set TMPDIR, or choose another --output."
+        ) from error
+
+
+def _write_run(run: Run, settings: Settings, identity: dict[str, Any]) -> IO[bytes]:
     with tempfile.TemporaryDirectory() as scratch:  # So that a refusal leaves no folder behind.
         draft = Run(Path(scratch))
         texts = (record["text"] for record in corpus.records(settings.data, settings.column))
-        tokenizer = language.tokenizer(name, texts)
+        tokenizer = language.tokenizer(settings.model, texts)
         corpus.tokenise(settings.data, settings.column, tokenizer, draft.tokens)
         corpus.Sequences(draft.tokens, settings.seq_len, settings.global_batch, settings.seed)
         lock = run.lock()

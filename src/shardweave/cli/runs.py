@@ -1,6 +1,7 @@
 """A run's folder: what the run is, its tokens, its metrics and its checkpoints."""
 
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -96,6 +97,12 @@ class Run:
         return sorted(
             ((int(m[1]), self.folder / "checkpoints" / m[0]) for m in found if m), reverse=True
         )
+
+    def set_aside(self, step: int) -> Path:
+        """Move a checkpoint to where no save replaces it and no pruning finds it."""
+        path = self.checkpoint(step)
+        names = (path.with_name(f"{path.name}.unloadable-{n}") for n in itertools.count(1))
+        return path.rename(next(name for name in names if not name.exists()))
 
     def prune(self, newest: int, keep: int) -> None:
         kept = [step for step, _ in self.checkpoints() if step <= newest][:keep]

@@ -125,20 +125,31 @@ class Trainer:
 
     def _resume(self) -> None:
         found = [(step, str(path)) for step, path in self.run.checkpoints()]
+        unloadable: dict[int, CheckpointError] = {}
         for step, path in self.fabric.control.share("looking for checkpoints", found)[0]:
             try:
                 self.done = load(path, self.model, self.optimizer)["step"]
             except CheckpointError as error:
-                self.display.say(f"Skipping the checkpoint of step {step}. {error}")
+                unloadable[step] = error
             else:
-                self.display.say(f"Resuming after step {step}.")
                 break
+        if unloadable and not self.done:
+            raise CheckpointError(
+                f"No checkpoint of {self.run.folder} loads, and all are left as they are. "
+                f"{next(iter(unloadable.values()))} To start afresh, choose another --output."
+            )
         if self.done > self.settings.steps:
             raise UsageError(
                 f"{self.run.folder} is already at step {self.done}. Raise --steps to go on."
             )
-        if self.is_first:
-            self.run.rewind_metrics(self.done)
+        with self.fabric.control.together("resuming"):
+            for step, reason in unloadable.items() if self.is_first else ():
+                self.display.say(f"Skipping the checkpoint of step {step}. {reason}")
+                self.display.say(f"It is kept as {self.run.set_aside(step)}.")
+            if self.is_first:
+                self.run.rewind_metrics(self.done)
+        if self.done:
+            self.display.say(f"Resuming after step {self.done}.")
 
     def _held_out_loss(self) -> float | None:
         self.model.eval()

@@ -106,8 +106,9 @@ class Control:
 
 
 def _described(error: Exception) -> tuple[str, str]:
-    if type(error).__module__ == errors.__name__:
-        return type(error).__name__, str(error)
+    for kind in type(error).__mro__:
+        if kind.__module__ == errors.__name__:
+            return kind.__name__, str(error)
     return RankError.__name__, "".join(traceback.format_exception_only(error)).strip()
 
 

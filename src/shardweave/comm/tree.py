@@ -24,12 +24,14 @@ def _wrapped(data: bytearray) -> list[Tensor]:
 
 
 class Tree(Endpoint):
-    def fold(self, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+    def fold(
+        self, value: Any, merge: Callable[[Any, Any], Any], label: str = "the other ranks"
+    ) -> Any:
         """The same result for all: the members' values, merged in their order."""
         value = json.loads(json.dumps(value))
         if self.size == 1 or self.is_dry:
             return functools.reduce(merge, [value] * self.size)
-        wait = self._next("the other ranks")
+        wait = self._next(label)
         tag = tag_of(wait)
         span = self.index & -self.index or self.size  # Of the members at and below this one.
         hops = (2**level for level in range((span - 1).bit_length()))

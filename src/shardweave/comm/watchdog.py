@@ -14,21 +14,23 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
+from types import FrameType
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from shardweave import _torch
-from shardweave.comm import diagnosis, teardown
+from shardweave.comm import diagnosis, teardown, torchs_calls
 from shardweave.comm.diagnosis import Report, Wait
 from shardweave.comm.queued import DeviceQueue
 from shardweave.comm.store import SILENCE, Connection, Errands
 from shardweave.devices import Device
-from shardweave.errors import RankError, user_line
+from shardweave.errors import RankError, ShardweaveWarning, user_line
 
 DEFAULT_TIMEOUT = 1800.0
 # What a rank that has lost a connection allows for the explanation to arrive.
@@ -36,6 +38,7 @@ GRACE = 5.0
 _TICK = 0.5
 _STORE_PATIENCE = 2.0
 _SHUTDOWN_SECONDS = 10.0
+_SUSPICIOUS_SECONDS = 15.0
 
 
 class Watched(Protocol):
@@ -63,6 +66,7 @@ class Watchdog:
         self.fault: str | None = None
         self._reports: dict[int, Report] = {}
         self._posted: Wait | None = None  # The oldest unfinished post at the last look.
+        self._warned_of: Wait | None = None
         self._lost_connection = self._connecting = self._lost_store = False
         self._world: weakref.ref[Any] | None = None
         self._tripped, self._stopping = threading.Event(), threading.Event()
@@ -167,13 +171,14 @@ class Watchdog:
             self._thread.join(teardown.ABORT_SECONDS + GRACE if self.fault else 1.0)
 
     def _report(self, wait: Wait | None = None) -> Report:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        frame = _main_frame()
         activity = self.activity or f"running {user_line(traceback.extract_stack(frame))}"
         history = {}
         for channel in list(self.channels):
             started, labels = channel.started, list(channel.labels) if wait else []
             history[channel.name] = (started, labels if started == channel.started else [])
-        return Report(str(activity), wait, history)
+        call = None if self.activity else torchs_calls.current(frame)
+        return Report(str(activity), wait, history, torchs_calls.counts(), call)
 
     def _watch(self) -> None:
         next_look = 0.0
@@ -249,6 +254,14 @@ class Watchdog:
             return death
         if fault := diagnosis.divergence(reports, self.rank):
             return fault
+        # A host that only its device holds up may still go on to join torch's collective.
+        if not wait.on_device and (fault := diagnosis.deadlock_with_torchs(reports, self.rank)):
+            return fault
+        if waited > _SUSPICIOUS_SECONDS and wait != self._warned_of:
+            if text := diagnosis.suspicion(reports, self.rank):
+                self._warned_of = wait
+                with contextlib.suppress(ShardweaveWarning):  # A filter may make it an error.
+                    warnings.warn(text, ShardweaveWarning, stacklevel=1)
         if waited <= self.timeout:
             return None
         overdue = f"{self.rank} waited more than {self.timeout:g} s for {wait.label}"
@@ -272,6 +285,8 @@ class Watchdog:
             self.fault = fault
             for channel in self.channels:
                 channel.hang_up()
+            if torchs_calls.current(_main_frame()):
+                torchs_calls.interrupt(fault)
             backends = [channel.backend for channel in self._native()]
             for hardware in {channel.hardware for channel in self._native()}:
                 hardware.poison()
@@ -279,6 +294,10 @@ class Watchdog:
             if not teardown.abort_together(backends):
                 teardown.end_process(fault)
             self._tripped.set()
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def _ranks(ranks: Sequence[int]) -> str:

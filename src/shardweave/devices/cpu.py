@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
-from shardweave.devices import allocator
+from shardweave.devices import allocator, containers
 from shardweave.devices.base import Device, Event
 
 # Sums of larger made-up values drive exponentials into denormals, on which a CPU crawls.
@@ -60,7 +60,7 @@ class Cpu(Device):
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if (report := Path("/proc/meminfo")).exists():
             available = 1024 * int(report.read_text().split("MemAvailable:")[1].split()[0])
-        return available // ranks_on_host
+        return min([available, *containers.free_bytes()]) // ranks_on_host
 
     def peak_bytes(self, function: Callable[[], object]) -> int | None:
         return _torch.peak_cpu_bytes(function)

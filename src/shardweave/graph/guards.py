@@ -1,190 +1,182 @@
 """Everything in Python that a trace may have baked in, as a value that can be compared."""
 
-import enum
-import functools
-import numbers
 import sys
-import sysconfig
 import types
-from collections import deque
-from collections.abc import Mapping
-from pathlib import PurePath
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardweave import _torch
+from shardweave.graph import authorship, objects
+from shardweave.graph.authorship import Authorship
+from shardweave.graph.journal import Journal
+from shardweave.graph.objects import Kind
 from shardweave.sharding.state import BINDING, Sharding
+from shardweave.tensors import kinds
+from shardweave.tensors.operands import Call
 
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device})
-_PLAIN = (numbers.Number, str, enum.Enum, PurePath, range, slice, np.generic)
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-# Objects of these packages hold no setting of a model, only state of their own that keeps moving.
-_MACHINERY = ("logging", "threading", "_io", "torch.distributed", "torch.utils.data", "shardweave.")
-_DEEPEST = 12
+_CONTAINERS = frozenset({dict, list, tuple, set, frozenset, OrderedDict, defaultdict, deque})
+_DEEPEST = 100  # From here the walk goes on in a later round, to spare Python's stack.
 
-
-@functools.cache
-def _is_users(module_name: str | None) -> bool:
-    """Whether code in this module is the user's, whose globals and class attributes may change."""
-    name = module_name or ""
-    path = getattr(sys.modules.get(name), "__file__", None)
-    if path is None:
-        return name == "__main__" or name not in sys.modules
-    return not path.startswith(_INSTALLED) and not name.startswith("shardweave.")
-
-
-@functools.cache
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    nested = (c for c in code.co_consts if isinstance(c, types.CodeType))
-    return tuple(dict.fromkeys([*code.co_names, *(n for c in nested for n in _names_in(c))]))
+Children = Iterable[tuple[Any, Any]]
 
 
 class Snapshot:
     """Walks modules, closures, globals and containers from the given roots.
 
     Tensors count only by shape and dtype. They are listed in `tensors` and read afresh each step.
+    With a `journal`, it also notes there how to put back all that it passes.
     """
 
     def __init__(
-        self, roots: Mapping[str, Any], sharding: Sharding | None = None, undoable: bool = False
+        self,
+        roots: Mapping[str, Any],
+        authors: Authorship,
+        sharding: Sharding | None = None,
+        journal: Journal | None = None,
     ) -> None:
         self.facts: list[Any] = []  # Pairs, flat: a name, then what was found under it.
         self.tensors: list[Tensor] = []
+        self._authors, self._sharding, self._journal = authors, sharding, journal
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._contents: list[tuple[Any, Any]] | None = [] if undoable else None
         self._managed = {id(buffer.tensor) for buffer in sharding.buffers} if sharding else set()
-        self._sharding = sharding
-        for name, root in roots.items():
+        self._later = list(roots.items())
+        for name, root in self._later:
             self._walk(name, root, 0)
 
     def _walk(self, name: Any, item: Any, depth: int) -> None:
-        kind = type(item)
-        if kind in _ATOMS or isinstance(item, _PLAIN):
+        exact = type(item)
+        if exact in _ATOMS or (kind := objects.kind_of(exact)) is Kind.VALUE:
             # True equals 1 and NaN does not equal itself, so neither can be kept as it is.
-            self.facts += name, item if kind is str or kind is int or item is None else repr(item)
+            self.facts += name, item if exact is str or exact is int or item is None else repr(item)
         elif id(item) in self._seen:
             self.facts += name, ("same as", self._seen[id(item)][0])
+        elif depth > _DEEPEST:
+            self._later.append((name, item))
         else:
             self._seen[id(item)] = len(self._seen), item
-            self.facts += name, self._identity(item)
-            if depth < _DEEPEST:
-                for key, child in self._children(item):
-                    self._walk(key, child, 0 if isinstance(child, nn.Module) else depth + 1)
+            self.facts += name, self._identity(item, kind)
+            children = self._children(item, kind)
+            if self._journal:
+                children = list(children)
+                self._journal.note(name, item, kind, children)
+            for key, child in children:
+                self._walk(key, child, depth + 1)
 
-    def _identity(self, item: Any) -> Any:
-        if isinstance(item, Tensor):
+    def _identity(self, item: Any, kind: Kind) -> Any:
+        if kind is Kind.TENSOR:
+            if Call.is_stored(item):  # Capture reads it through its model, or not at all.
+                return id(item)
             if id(item) in self._managed:
                 return item.shape, item.dtype
             self.tensors.append(item)
             stride = item.stride() if item.layout is torch.strided else None
             return str((item.shape, stride, item.dtype, item.device, item.requires_grad))
-        if isinstance(item, np.ndarray):
-            return item.shape, item.dtype.str, hash(item.tobytes())
-        if isinstance(item, types.FunctionType):
+        if kind is Kind.ARRAY:
+            values = np.asarray(item)
+            return values.shape, values.dtype.str, hash(values.tobytes())
+        if kind is Kind.FUNCTION:
             return item.__code__
-        if isinstance(item, type | types.ModuleType | types.BuiltinFunctionType):
-            return item
-        return type(item)
+        return item if kind is Kind.CLASS or type(item) is types.ModuleType else type(item)
 
-    def _remember(self, container: Any) -> None:
-        if self._contents is not None and isinstance(container, dict | list | set | deque):
-            self._contents.append((container, container.copy()))
-
-    def _children(self, item: Any) -> Any:
-        if isinstance(item, nn.Module):
-            return self._attributes(item)
-        if isinstance(item, dict | list | tuple | set | frozenset | deque):
-            self._remember(item)
-            if isinstance(item, dict):
-                return [(k if type(k) in _ATOMS else id(k), v) for k, v in item.items()]
-            return enumerate(item)
-        if isinstance(item, types.FunctionType):
+    def _children(self, item: Any, kind: Kind) -> Children:
+        if kind is Kind.MODULE:
+            return self._attributes_of_module(item)
+        if kind is Kind.MAPPING:
+            entries = [(k if type(k) in _ATOMS else id(k), v) for k, v in list(item.items())]
+            return entries + self._attributes(item)
+        if kind is Kind.COLLECTION:
+            return [*enumerate(item), *self._attributes(item)]
+        if kind is Kind.FUNCTION:
             return self._reachable_from(item)
-        if isinstance(item, types.MethodType):
-            return ("method", item.__func__), ("self", item.__self__)
-        if isinstance(item, functools.partial):
-            return ("function", item.func), ("arguments", item.args), ("keywords", item.keywords)
-        if isinstance(item, staticmethod | classmethod | property):
-            return [("function", item.fget if isinstance(item, property) else item.__func__)]
-        if isinstance(item, type):
-            own = [base for base in item.__mro__ if _is_users(base.__module__)]
+        if kind is Kind.CLASS:
             return [
-                (k, v)
-                for base in own
-                for k, v in vars(base).items()
-                if k[:2] != "__" or k == "__call__"
+                (key, value)
+                for base in item.__mro__
+                if self._authors.is_users(base.__module__)
+                for key, value in vars(base).items()
+                if key[:2] != "__" or (key[-2:] == "__" and _is_operator(key, value))
             ]
-        if isinstance(item, torch.optim.Optimizer):
-            return ()
-        if isinstance(item, Tensor | types.ModuleType) or type(item).__module__.startswith(
-            _MACHINERY
-        ):
-            return ()
-        state = getattr(item, "__dict__", {})
-        self._remember(state)
-        slots = [
-            (k, getattr(item, k, None))
-            for k in getattr(type(item), "__slots__", ())
-            if k[:2] != "__"
-        ]
-        return [*state.items(), *slots, ("class", type(item))]
+        if kind is Kind.REFERENCE:
+            return objects.referents(item)
+        if kind is Kind.TENSOR and type(item) in (Tensor, nn.Parameter):
+            return kinds.own_attributes(item).items()
+        return self._attributes(item) if kind is Kind.RECORD else ()
 
-    def _attributes(self, module: nn.Module) -> list[tuple[str, Any]]:
+    def _attributes(self, item: Any) -> list[tuple[Any, Any]]:
+        exact = type(item)
+        if exact in _CONTAINERS and not getattr(item, "__dict__", None):
+            return []
+        found = [*getattr(item, "__dict__", {}).items(), ("class", exact)]
+        for slot in objects.slots_of(exact):
+            found.append((slot.__name__, objects.slot_value(slot, item)))
+        return found
+
+    def _attributes_of_module(self, module: nn.Module) -> list[tuple[str, Any]]:
         state = vars(module)
-        self._remember(state)
         bound = state.get(BINDING)
-        skipped = (
-            (BINDING, "_parameters") if bound and bound.sharding is self._sharding else (BINDING,)
-        )
         found = [("class", type(module))]
         for key, value in state.items():
-            if key[0] == "_" and isinstance(value, dict | set) and not value:  # Unused hook tables.
-                self._remember(value)
-            elif key not in skipped:
+            if key[0] == "_" and isinstance(value, dict | set) and not value:
+                if self._journal:  # An unused table of hooks.
+                    self._journal.note(key, value, objects.kind_of(type(value)), [])
+            elif key == "_parameters" and bound and bound.sharding is self._sharding:
+                found += _attributes_of_parameters(bound)
+                if self._journal:
+                    self._journal.note(key, value, Kind.MAPPING, [])
+                found.append((key, len(value)))
+            elif key != BINDING:
                 found.append((key, value))
-        return found
+        return found + [(s.__name__, objects.slot_value(s, module)) for s in objects.slots_of(type(module))]
 
     def _reachable_from(self, function: types.FunctionType) -> list[tuple[str, Any]]:
         code, scope = function.__code__, function.__globals__
-        users = _is_users(scope.get("__name__"))
         found = [("defaults", function.__defaults__), ("keyword defaults", function.__kwdefaults__)]
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             try:
                 found.append((name, cell.cell_contents))
             except ValueError:  # Not yet assigned.
                 continue
-            if self._contents is not None:
-                self._contents.append((cell, cell.cell_contents))
-        if users:
-            self._remember(scope)
-            names = _names_in(code)
-            found += [(name, scope[name]) for name in names if name in scope]
-            for _, value in list(found):
-                if isinstance(value, types.ModuleType) and _is_users(value.__name__):
-                    found += [(name, vars(value)[name]) for name in names if name in vars(value)]
+        if not self._authors.is_users(scope.get("__name__")):
+            return found
+        used, names = authorship.names_in(code)
+        found += [(name, scope[name]) for name in used if name in scope]
+        found += vars(function).items()
+        imported = [sys.modules[name] for name in names if name in sys.modules]
+        modules = [value for _, value in found if type(value) is types.ModuleType] + imported
+        scopes = [scope]
+        for module in modules:  # It grows, by the modules that are reached through these.
+            if self._authors.is_users(module.__name__) and not any(s is vars(module) for s in scopes):
+                scopes.append(vars(module))
+                reached = [(name, scopes[-1][name]) for name in names if name in scopes[-1]]
+                found += reached
+                modules += [value for _, value in reached if type(value) is types.ModuleType]
+        if self._journal:
+            self._journal.note_globals(function, scopes, names)
         return found
-
-    def undo(self) -> None:
-        """Put every container back as it was, and so take out what tracing left in it."""
-        for container, contents in self._contents or ():
-            if isinstance(container, types.CellType):
-                container.cell_contents = contents
-            elif isinstance(container, dict):
-                for key in container.keys() - contents.keys():
-                    del container[key]
-                for key, value in contents.items():
-                    if container.get(key, contents) is not value:
-                        container[key] = value
-            elif len(container) != len(contents) or any(
-                a is not b for a, b in zip(container, contents)
-            ):
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(contents)
 
     def same_tensors(self, other: "Snapshot") -> bool:
         return list(map(id, self.tensors)) == list(map(id, other.tensors))
+
+
+def _is_operator(name: str, value: Any) -> bool:
+    """A special method that a step may call, as `__call__` or `__getitem__`."""
+    return isinstance(value, types.FunctionType) and name not in ("__init__", "__repr__")
+
+
+def _attributes_of_parameters(bound: Any) -> list[tuple[str, Any]]:
+    found = []
+    for unit, index in bound.places.values():
+        parameter = unit.parameters[index]
+        if not parameter.encoding:
+            attributes = kinds.own_attributes(parameter.tensor).items()
+            found += [(key, value) for key, value in attributes if not callable(value)]
+    return found
 
 
 def first_change(before: list[Any], after: list[Any]) -> str:
@@ -196,9 +188,16 @@ def first_change(before: list[Any], after: list[Any]) -> str:
 
 
 def torch_state(sharding: Sharding) -> list[Any]:
-    kind = sharding.fabric.device.type
+    kind, cuda = sharding.fabric.device.type, torch.backends.cuda
+    with _torch.plainly():
+        tensors = [parameter.tensor for parameter in sharding.parameters]
+        parameters = [(tensor.requires_grad, tensor.dtype) for tensor in tensors]
     return [
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         torch.get_default_dtype(),
-        "".join(f"{p.tensor.requires_grad:d}{p.tensor.dtype}" for p in sharding.parameters),
+        # These choose among kernels, and so among operators.
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
+        torch.are_deterministic_algorithms_enabled(),
+        parameters,
     ]

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardweave.errors import CaptureError
 from shardweave.graph import ir
 from shardweave.graph.ir import Given, Graph, Meta, Node, Ref, Sink, Value, aten
 from shardweave.graph.recorder import Recorder
@@ -73,8 +72,6 @@ def _writes(
         old, source = cell.first, cell.first.source
         if cell.value is old and source not in rebound:
             continue
-        if isinstance(source, Parameter):
-            raise CaptureError(f"it edits the parameter {source.name} in place")
         if isinstance(source, Given) and source.position not in recorder.state_positions:
             continue
         writes.append((source, rebound.get(source) or Ref(cell.value, (), old.meta)))

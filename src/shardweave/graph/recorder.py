@@ -11,13 +11,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardweave import _torch
 from shardweave.errors import CaptureError, UsageError, user_line
+from shardweave.graph.draws import Draws
+from shardweave.graph.injection import Injections
 from shardweave.graph.ir import Given, Meta, Node, Ref, Value, View, aten, chained
 from shardweave.plan.workload import Task
+from shardweave.sharding import optimizers
 from shardweave.sharding.parameter import Parameter
+from shardweave.sharding.state import Sharding
+from shardweave.tensors.operands import plain, tensors_in
+from shardweave.tensors.quantized import is_composite
 
 
 @dataclass(eq=False)
@@ -26,6 +32,7 @@ class Cell:
 
     first: Value
     value: Value
+    storage: torch.UntypedStorage  # Held, so that no other storage gets its key.
 
 
 def _tensors(result: Any) -> list[Any]:
@@ -33,17 +40,23 @@ def _tensors(result: Any) -> list[Any]:
 
 
 class Recorder(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(
         self,
         mode: _torch.FakeTensorMode,
         given: Mapping[int, int],
+        sharding: Sharding,
         tables: Set[Parameter],
         training: bool,
+        draws: Draws,
     ) -> None:
         """`given` maps the ids of real tensors to their positions among a micro-batch's."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.mode, self._given, self._tables = mode, given, tables
-        self._training = training
+        self._training, self.draws = training, draws
+        self._unstored = {id(p.tensor): p for p in sharding.parameters if not p.is_stored}
+        self.injections: Injections | None = None  # Once backward has begun.
         self.state_positions = set(given.values())
         self.nodes: list[Node] = []
         self.segments = ["(start)"]
@@ -53,8 +66,8 @@ class Recorder(_torch.TorchDispatchMode):
         self.literals: set[Value] = set()  # Made by `torch.tensor`, so nothing else can edit them.
         # Masks that attention did without. They still mark segments, which must not depend on that.
         self.unread: list[Ref] = []
-        self.read_leftovers = False  # Whether it read a tensor that an earlier trace left behind.
-        self.stack = traceback.StackSummary()  # Of the last operator that failed.
+        self.leftovers: list[Tensor] = []  # Those it has read of an earlier trace's tensors.
+        self._failures: list[tuple[Exception, traceback.StackSummary]] = []
         self.numbers = itertools.count()
         self._segment = 0
         # The first autograd node of each segment, and the one after the latest operator's.
@@ -74,6 +87,29 @@ class Recorder(_torch.TorchDispatchMode):
             self._boundaries.append(self._next_boundary)
         self.segments[-1] = name
 
+    def begin_backward(self, total: Tensor, weight: Tensor) -> Tensor:
+        """Returns the gradient to start from."""
+        self.backward = True
+        seed = torch.ones_like(total)
+        self.injections = Injections(self.ref(seed).value, weight, self.ref, self._run)
+        return seed
+
+    def _run(self, op: Any, *args: Any) -> Any:
+        """Record an operator, whether or not this mode is in the middle of another."""
+        with _torch.without_dispatch_modes(), self.mode:
+            return self._record(op, args, {})
+
+    def stack_of(self, error: Exception) -> Sequence[traceback.FrameSummary]:
+        """Of the operator that raised `error`, if one did."""
+        return next((stack for raised, stack in self._failures if raised is error), [])
+
+    def has_new_data(self, tensor: Tensor) -> bool:
+        """Whether its `.data` was assigned, which no operator shows."""
+        return self._known[id(tensor)][1] is not self._cells.get(_torch.storage_key(tensor))
+
+    def first_meta(self, tensor: Tensor) -> Meta:
+        return self._known[id(tensor)][1].first.meta
+
     def add_input(self, meta: Meta, source: Any) -> Tensor:
         with _torch.without_dispatch_modes(), self.mode:
             fake = meta.empty()
@@ -81,7 +117,7 @@ class Recorder(_torch.TorchDispatchMode):
         return fake
 
     def _own(self, tensor: Tensor, value: Value) -> Cell:
-        cell = self._cells[_torch.storage_key(tensor)] = Cell(value, value)
+        cell = self._cells[_torch.storage_key(tensor)] = Cell(value, value, tensor.untyped_storage())
         self._known[id(tensor)] = tensor, cell, ()
         return cell
 
@@ -92,20 +128,27 @@ class Recorder(_torch.TorchDispatchMode):
         if not isinstance(item, Tensor) or getattr(item, "fake_mode", None) is self.mode:
             return item
         if id(item) not in self._stand_ins:
-            self.read_leftovers |= isinstance(item, _torch.FakeTensor)
-            if item.requires_grad and not isinstance(item, _torch.FakeTensor) and self._training:
-                raise UsageError(
-                    f"{user_line(traceback.extract_stack())} uses a tensor that requires a gradient "
-                    "but is not read from the model. Make it a parameter of the model, or detach it."
-                )
+            if isinstance(item, _torch.FakeTensor):
+                self.leftovers.append(item)
+            elif item.requires_grad and self._training:
+                self._refuse_trainable(item)
             if item.layout is not torch.strided or _torch.local_tensor(item) is not item:
                 raise CaptureError("it reads a sparse or distributed tensor")
-            source = Given(self._given[id(item)]) if id(item) in self._given else item
+            source = Given(self._given[id(item)]) if id(item) in self._given else plain(item)
             self._stand_ins[id(item)] = item, self.add_input(Meta.of(item), source)
         return self._stand_ins[id(item)][1]
 
+    def _refuse_trainable(self, tensor: Tensor) -> None:
+        is_ours = id(tensor) in self._unstored or optimizers.is_retired(tensor)
+        if isinstance(tensor, nn.Parameter) and not is_ours:  # Its model may yet be sharded.
+            raise CaptureError("it trains a parameter that is not in the model")
+        raise UsageError(
+            f"{user_line(traceback.extract_stack())} uses a tensor that requires a gradient "
+            "but is not read from the model. Make it a parameter of the model, or detach it."
+        )
+
     def _place(self, tensor: Tensor) -> tuple[Cell, tuple[View, ...]]:
-        if id(tensor) in self._known:
+        if id(tensor) in self._known and not self.has_new_data(tensor):
             return self._known[id(tensor)][1:]
         if (cell := self._cells.get(_torch.storage_key(tensor))) is None:
             raise CaptureError("it makes a tensor without going through an operator")
@@ -126,8 +169,12 @@ class Recorder(_torch.TorchDispatchMode):
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if not isinstance(op, _torch.OpOverload):
+            raise CaptureError(f"it calls {op.__name__}, an operator that takes functions")
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
+        if any(map(is_composite, tensors_in([*args, *kwargs.values()]))):
+            return NotImplemented  # It comes back as operators on the tensors inside.
         try:
             if op is aten.lift_fresh.default and not isinstance(args[0], _torch.FakeTensor):
                 literal = op(*args)
@@ -135,11 +182,12 @@ class Recorder(_torch.TorchDispatchMode):
                 self._own(literal, value)
                 self.literals.add(value)
                 return literal
-            return self._record(
-                op, tuple(map(self._fake, args)), {k: self._fake(v) for k, v in kwargs.items()}
-            )
-        except Exception:
-            self.stack = traceback.extract_stack()
+            args = tuple(map(self._fake, args))
+            if self.injections:
+                args = self.injections.arguments(op, args)
+            return self._record(op, args, {k: self._fake(v) for k, v in kwargs.items()})
+        except Exception as error:
+            self._failures.append((error, traceback.extract_stack()))
             raise
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,8 +214,13 @@ class Recorder(_torch.TorchDispatchMode):
             return result
         random = torch.Tag.nondeterministic_seeded in op.tags and _draws_numbers(op, named)
         node.once = random or not (schema.returns or edited)
-        original = self._draws.setdefault((op, _next_draw()), node) if random else node
+        if random and not self.backward:
+            self.draws.refuse_if_moved()
+        original = self._draws.setdefault((op, self.draws.next_number()), node) if random else node
         cells = list(dict.fromkeys(self._place(tensor)[0] for tensor in edited))
+        for source in (cell.first.source for cell in cells):
+            if isinstance(source, Parameter):
+                raise CaptureError(f"it edits the parameter {source.name} in place")
         if original is node or not self.backward:
             original = node
             node.outputs = [
@@ -175,6 +228,8 @@ class Recorder(_torch.TorchDispatchMode):
             ]
             node.edits = [(cell.value, self._value(cell.value.meta, node)) for cell in cells]
             self._append(node)
+            if self.injections:
+                self.injections.follow(node)
         for tensor, value in zip(tensors, original.outputs):
             if value:
                 self._own(tensor, value)
@@ -245,12 +300,6 @@ def _draws_numbers(op: Any, named: Mapping[str, Any]) -> bool:
     if "backward" in op.__name__:
         return False
     return "attention" not in op.__name__ or bool(named.get("dropout_p"))
-
-
-def _next_draw() -> int:
-    """Activation checkpointing rewinds the generator, so a draw that it repeats gets its old number."""
-    with _torch.without_dispatch_modes():
-        return int(torch.randint(2**62, (), device="cpu"))
 
 
 def _run_fake(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from shardweave import _torch
 from shardweave.errors import CaptureError, ShardweaveWarning
-from shardweave.graph import batches, guards, masks, products
+from shardweave.graph import audit, batches, capture, failures, guards, masks, products
 from shardweave.graph.attention import Assumptions
 from shardweave.graph.batches import Microbatch
-from shardweave.graph.capture import Subject, capture
 from shardweave.graph.guards import Snapshot
 from shardweave.graph.ir import SYMBOLIC, Graph
+from shardweave.graph.tracing import Example, Subject
+from shardweave.tensors.operands import plain
 
 # After this many captures the step is clearly not settling: say so, and stop compiling.
 RESTLESS = 12
@@ -42,6 +43,18 @@ class Sizes:
         return self.of(_torch.expression(size)) if isinstance(size, SYMBOLIC) else size
 
 
+@dataclass
+class _Record:
+    """What an audit of a graph needs."""
+
+    example: Example  # With no values in it.
+    outline: audit.Outline
+    optimizers: list[tuple[torch.optim.Optimizer, list[Any]]]  # Those it read, with their settings.
+    steps: int = 0  # That it has served.
+    traced_at: int = 0  # The step at which a trace last gave this graph.
+    unaudited_since: int | None = None  # The first step that it has served since then.
+
+
 @dataclass(eq=False)
 class Variant:
     facts: list[Any]
@@ -50,6 +63,7 @@ class Variant:
     graph: Graph
     symbols: dict[str, torch.SymInt]
     assumptions: Assumptions
+    record: "_Record"
     derived: dict[Any, Any] = field(default_factory=dict)  # What others have made of the graph.
     _checked: dict[tuple[Shapes, int], Sizes | None] = field(default_factory=dict)
 
@@ -64,6 +78,8 @@ class Variant:
 
     def suits(self, shapes: Shapes, own: Sequence[Tensor]) -> bool:
         """`own` are the micro-batch's tensors where the user left them, by position."""
+        if any(_settings(optimizer) != were for optimizer, were in self.record.optimizers):
+            return False
         expected = self.assumptions.ones.items()
         return all(_is_all_ones(own[at]) == was for at, was in expected) and bool(
             self.sizes(shapes)
@@ -91,6 +107,16 @@ class Variant:
         return sizes if all(masks.pattern_of(ref, sizes) is was for ref, was in dropped) else None
 
 
+def _settings(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Tensors are read afresh in each step, so they count only by identity."""
+    return [
+        (key, id(value) if isinstance(value, Tensor) else repr(value))
+        for group in optimizer.param_groups
+        for key, value in group.items()
+        if key != "params"
+    ]
+
+
 def _is_all_ones(tensor: Tensor) -> bool:
     """As far as the host can tell without waiting for a GPU."""
     return tensor.is_cpu and not tensor.is_floating_point() and bool((tensor == 1).all())
@@ -111,8 +137,12 @@ class Variants:
         self.subject, self._imagined = subject, imagined
         self.captures = 0
         self._kept: list[Variant] = []  # The most recently used first.
+        self._surprises = 0  # Audits that have found a change before it did harm.
 
-    def resolve(self, microbatches: Sequence[Microbatch], training: bool) -> list[Call]:
+    def resolve(
+        self, microbatches: Sequence[Microbatch], training: bool, step: int = 0
+    ) -> list[Call]:
+        """`step` counts the steps from 1, and is 0 for an example that will not run."""
         sharding = self.subject.sharding
         hardware = sharding.fabric.hardware
         state = self.subject.snapshot()
@@ -128,7 +158,7 @@ class Variants:
             passed = [torch.full((), share, device=hardware.place), *batches.tensors_in(data)]
             own = [batches.on_device(tensor, hardware) for tensor in passed]
             outline = batches.map_tensors(lambda t: f"{t.dim()} {t.dtype} {t.requires_grad}", data)
-            rest = Snapshot({"batch": outline})
+            rest = Snapshot({"batch": outline}, self.subject.authors)
             given = [*own, *state.tensors, *rest.tensors]
             shapes = tuple(tuple(tensor.shape) for tensor in own)
             facts = common + rest.facts
@@ -136,14 +166,58 @@ class Variants:
             variant = next((each for each in family if each.suits(shapes, passed)), None)
             if variant:
                 self._kept.remove(variant)
-            else:
+                if not self._passes_audit(variant, data, given, step):
+                    family.remove(variant)
+                    variant = None
+            if not variant:
                 ones = {at for at, tensor in enumerate(passed) if _is_all_ones(tensor)}
                 variant = self._capture(data, given, facts, shapes, ones, family, training)
+                variant.record.traced_at = step
             self._kept = [variant, *self._kept[: _MOST_KEPT - 1]]
             sizes = variant.sizes(shapes)
             assert sizes is not None
-            calls.append(Call(variant, shapes, sizes, given))
+            calls.append(Call(variant, shapes, sizes, list(map(plain, given))))
         return calls
+
+    def note_step(self, calls: Sequence[Call], step: int) -> None:
+        for variant in {call.variant for call in calls}:
+            record = variant.record
+            record.steps += 1
+            if record.traced_at != step and record.unaudited_since is None:
+                record.unaudited_since = step
+
+    def _passes_audit(self, variant: Variant, data: Any, given: list[Tensor], step: int) -> bool:
+        """Trace again before a graph's 1st, 2nd, 4th, 8th... step. False asks for a new capture."""
+        record = variant.record
+        if record.traced_at == step or (record.steps + 1).bit_count() > 1:
+            return True
+        own = record.example.given
+        example = record.example._replace(data=data, given=[*own, *given[len(own) :]])
+        try:
+            again = audit.Outline.of(capture.retrace(self.subject, example).graph)
+            difference = record.outline.difference(again)
+        except failures.Fatal:
+            raise
+        except CaptureError:
+            difference = "whether it can be captured"
+        if difference is None:
+            record.traced_at, record.unaudited_since = step, None
+            return True
+        cause = (
+            f"something that cannot be watched changes {difference}, such as a library's global, an "
+            "environment variable, a file or a clock"
+        )
+        if record.unaudited_since is not None:
+            raise failures.Stale(
+                f"Since step {record.unaudited_since} at the earliest, steps have run a graph that "
+                f"no longer holds, as step {step} has found. {self.subject.refusal(CaptureError, cause)} "
+                "Keep that value in the model or in the closure of loss_fn, and go back to a "
+                f"checkpoint from before step {record.unaudited_since}."
+            )
+        self._surprises += 1
+        if self._surprises > 1:
+            raise self.subject.refusal(CaptureError, cause)
+        return False
 
     def _capture(
         self,
@@ -157,7 +231,9 @@ class Variants:
     ) -> Variant:
         self.captures += 1
         if self.captures == RESTLESS:
-            cause = "a shape" if family else guards.first_change(self._kept[0].facts, facts)
+            cause = "a shape or an optimizer's setting"
+            if self._kept and not family:
+                cause = guards.first_change(self._kept[0].facts, facts)
             warnings.warn(
                 f"The step has been captured {RESTLESS} times, last because {cause} changed. New "
                 "regions now run uncompiled. Keep a value that changes often in a tensor.",
@@ -179,10 +255,18 @@ class Variants:
 
         def variant(varying: dict[tuple[int, int], str]) -> Variant:
             known = None if self._imagined else ones
-            trace = capture(self.subject, data, given, training, varying, known)
+            example = Example(data, given, training, varying, known)
+            trace, example, optimizers = capture.capture(self.subject, example)
+            hollow = [tensor.new_empty(()).expand(tensor.shape) for tensor in given[: len(shapes)]]
+            record = _Record(
+                example._replace(data=None, given=hollow),
+                audit.Outline.of(trace.graph),
+                [(optimizer, _settings(optimizer)) for optimizer in optimizers],
+            )
             products.multiply_outer_products(trace.graph)
             products.choose_library(trace.graph, self.subject.sharding.fabric.hardware)
-            return Variant(facts, shapes, varying, trace.graph, trace.symbols, trace.assumptions)
+            graph, symbols, assumptions = trace.graph, trace.symbols, trace.assumptions
+            return Variant(facts, shapes, varying, graph, symbols, assumptions, record)
 
         if varying:
             try:

@@ -75,7 +75,7 @@ def _pack(
         return (
             whole(parameter)
             // (parameter.split.ranks if parameter.split else 1)
-            * parameter.tensor.dtype.itemsize
+            * parameter.dtype.itemsize
         )
 
     def packed(parameter: Parameter, dtype: torch.dtype, is_gradient: bool = False) -> int:
@@ -86,7 +86,7 @@ def _pack(
         return whole(parameter) * dtype.itemsize if is_small or split.dim or needs_padding else 0
 
     read = [parameter for parameter in group if readers[parameter]]
-    cast = [p for p in read if not p.split and p.compute_dtype != p.tensor.dtype]
+    cast = [p for p in read if not p.split and p.compute_dtype != p.dtype]
     written = [parameter for parameter in group if writers[parameter]]
     early = [p for p in written if any(task.kind == "B" for task in writers[p])]
     return Pack(

@@ -57,6 +57,12 @@ def _data_faults(program: Program, structure: Structure, rank: int) -> Iterator[
     present: set[int] = set()
     unreduced: set[int] = set()
     available: set[tuple[Task, int]] = set()
+    tied = {
+        index
+        for index, (pack, holders) in enumerate(zip(structure.packs, program.holders))
+        if rank in holders and len(holders) > 1 and pack.trained_bytes
+    }
+    untied = set(tied)
     for op in program.ranks[rank]:
         code, subject, microbatch = op
         if code in _STARTED_BY:
@@ -78,12 +84,23 @@ def _data_faults(program: Program, structure: Structure, rank: int) -> Iterator[
                 yield f"runs {describe(op, program)} twice"
             available.add((task, microbatch))
             unreduced |= writes[task]
+            for early in (writes[task] & tied) - untied:
+                yield f"sums {structure.packs[early].name} across stages before {describe(op, program)}"
         elif code == codes.AWAIT_GATHER:
             present.update(program.buckets[subject])
         elif code == codes.FREE:
+            if subject not in present:
+                yield f"frees {structure.packs[subject].name}, which it does not hold"
             present.discard(subject)
         elif code == codes.REDUCE:
             unreduced.difference_update(program.buckets[subject])
+        elif code == codes.TIE:
+            flying = (program.buckets[o.subject] for o in +pending if o.code == codes.REDUCE)
+            if subject not in untied:
+                yield f"sums {structure.packs[subject].name} across stages once too often"
+            if subject in unreduced or any(subject in bucket for bucket in flying):
+                yield f"sums {structure.packs[subject].name} across stages before reducing it"
+            untied.discard(subject)
         elif code == codes.AWAIT_RECEIVE:
             available.add((program.messages[subject].producer, microbatch))
         elif (
@@ -99,6 +116,8 @@ def _data_faults(program: Program, structure: Structure, rank: int) -> Iterator[
         yield f"never awaits {describe(op, program)}"
     for index in unreduced:
         yield f"never reduces the gradient of {structure.packs[index].name}"
+    for index in untied:
+        yield f"never sums the gradient of {structure.packs[index].name} across the stages that share it"
 
 
 def _check_order(program: Program) -> None:

@@ -11,15 +11,18 @@ from shardweave.comm.fabric import Fabric
 from shardweave.errors import RankError
 from shardweave.graph import batches
 from shardweave.graph.batches import Microbatch
+from shardweave.runtime.fallback import Refusal
 
 
 class Proposal(NamedTuple):
     """What one rank brings to a step."""
 
-    refusal: str | None  # Why it cannot be captured.
+    refusal: Refusal | None  # Why it cannot be captured.
     microbatches: int
     cores: list[str]  # Digests of its graphs' structures, without their links.
     keys: list[str]  # Digests of all in them that a plan depends on.
+    accumulates: bool  # Whether `.grad` still holds an earlier step's gradients.
+    toggled: dict[str, bool]  # Its parameters' `requires_grad`, where other stages are yet to hear.
 
 
 def occasion_of(training: bool) -> str:
@@ -61,4 +64,4 @@ def exchange(
             f"Rank {control.ranks[stray]} got another batch than the first rank of its pipeline. "
             "Choose each rank's data by data_rank(mesh), not by its rank."
         )
-    return [Proposal(*each) for each in merged["proposals"]]
+    return [Proposal(each[0] and Refusal(*each[0]), *each[1:]) for each in merged["proposals"]]

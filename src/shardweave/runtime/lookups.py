@@ -26,6 +26,7 @@ def large_tables(sharding: Sharding, tokens: int) -> set[Parameter]:
         parameter
         for parameter in sharding.parameters
         if any(isinstance(module, nn.Embedding) for module, _ in parameter.slots)
+        and not parameter.encoding
         and parameter.split
         and parameter.split.dim == 0
         and parameter.shape[0] >= _ROWS_PER_TOKEN * tokens

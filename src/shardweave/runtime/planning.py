@@ -1,5 +1,6 @@
 """Makes the plan that all ranks run: estimate, search, measure what was chosen, search again."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -75,7 +76,13 @@ class Planner:
         )
         self.first: Plan | None = None
 
-    def plan(self, calls: Sequence[Call], agreed: Structure, microbatches: int) -> Plan:
+    def has_room_to_accumulate(self, plan: Plan) -> bool:
+        """A step holds its own gradients apart, beside any that are still in `.grad`."""
+        return search.fits(plan, self.budget - _gradient_bytes(plan.workload.structure, plan))
+
+    def plan(
+        self, calls: Sequence[Call], agreed: Structure, microbatches: int, accumulates: bool
+    ) -> Plan:
         control, options = self.fabric.control, self.options
         sizes = [sum(tensor.numel() for tensor in call.given) for call in calls]
         call = calls[sizes.index(max(sizes))]
@@ -88,6 +95,7 @@ class Planner:
         estimated = estimates(call.variant, levels, self.machine.device, options.compiling)
         resident = sum(b.tensor.nbytes for b in self.sharding.buffers)
         resident += sum(tensor.nbytes for each in calls for tensor in each.given)
+        resident += _gradient_bytes(agreed, self.first) if accumulates else 0
         spoken = [costs_to_data(estimated), resident] if control.index == leader else None
         data, resident = control.share(_OCCASION, spoken)[leader]
         workload = Workload(agreed, costs_from_data(data), resident, fixed)
@@ -102,7 +110,15 @@ class Planner:
             plan = self._choose(
                 replace(workload, costs=_corrected(workload.costs, measured)), request
             )
-        search.require_fit(plan, self.budget)
+        try:
+            search.require_fit(plan, self.budget)
+        except PlanError as error:
+            if not accumulates:
+                raise
+            raise PlanError(
+                f"{error} That counts an earlier step's gradients, which .grad still holds. Call "
+                "zero_grad() first, or accumulate within one step(microbatches=[...])."
+            ) from None
         self._verify(plan, call.variant)
         return plan
 
@@ -219,10 +235,20 @@ class Planner:
         self.fabric.control.agree(
             _OCCASION, {"the plan": [list(map(str, ops)) for ops in program.ranks]}
         )
-        for buffer, rank in buffer_writers(
-            regions_of(variant, plan.choices.levels), program.rank_of
-        ).items():
+        for buffer, rank in buffer_writers(regions_of(variant, plan.choices.levels), program).items():
             buffer.holder = rank
+
+
+def _gradient_bytes(structure: Structure, placed: Plan | None) -> int:
+    """Of the rank that has the most. `placed` says which stage holds each parameter."""
+    holders: dict[str, Sequence[int]] = {}
+    if placed:
+        for pack, ranks in zip(placed.workload.structure.packs, placed.program.holders):
+            holders.update(dict.fromkeys(pack.parameters, ranks))
+    by_rank: Counter[int] = Counter()
+    for pack in structure.packs:
+        by_rank.update(dict.fromkeys(holders.get(pack.parameters[0], [0]), pack.trained_bytes))
+    return max(by_rank.values(), default=0)
 
 
 def _corrected(

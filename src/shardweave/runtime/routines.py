@@ -10,7 +10,7 @@ from shardweave.cache import digest
 from shardweave.errors import PlanError
 from shardweave.graph import ir, slicing
 from shardweave.graph.codegen import Listing
-from shardweave.graph.ir import Ref, Value
+from shardweave.graph.ir import Given, Ref, Value
 from shardweave.graph.kernels import Kernel, Kernels
 from shardweave.graph.slicing import Edge, Region
 from shardweave.graph.variants import Sizes, Variant
@@ -121,20 +121,34 @@ class Executable:
                 self.readers.update(self.messages[-1])
 
 
-def buffer_writers(regions: Mapping[Task, Region], rank_of: Sequence[int]) -> dict[Buffer, int]:
-    """The rank that updates each buffer, which must be the only one to read it."""
-    writers: dict[Any, int] = {
-        sink.target: rank_of[task.segment]
+def buffer_writers(regions: Mapping[Task, Region], program: Program) -> dict[Buffer, int]:
+    """The rank that updates each buffer.
+
+    A pipeline interleaves micro-batches, so whatever a step updates must be read in the same turn.
+    """
+    writes = {
+        sink.target: task
         for task, region in regions.items()
         for sink in region.sinks
-        if sink.kind == ir.WRITE and isinstance(sink.target, Buffer)
+        if sink.kind == ir.WRITE and not isinstance(sink.target, Tensor)
     }
+
+    def turn(task: Task) -> Any:
+        if len(program.ranks) == 1 or program.microbatches == 1:
+            return program.rank_of[task.segment]
+        return program.stage_of[task.segment], task.kind
+
     for task, region in regions.items():
-        for value in region.inputs:
-            rank = rank_of[task.segment]
-            if isinstance(value.source, Buffer) and writers.get(value.source, rank) != rank:
+        for source in (value.source for value in region.inputs):
+            if isinstance(source, Buffer | Given) and turn(writes.get(source, task)) != turn(task):
+                name = f"The buffer {source.name}" if isinstance(source, Buffer) else "A tensor"
                 raise PlanError(
-                    f"The buffer {value.source.name} is updated on one pipeline rank and read on "
-                    "another. Choose split_points that keep its uses together."
+                    f"{name} is updated in one stage or pass of the pipeline and read in another, "
+                    "so micro-batches would miss each other's updates. Give each use a buffer of "
+                    "its own, or choose split_points that keep them together."
                 )
-    return writers
+    return {
+        target: program.rank_of[task.segment]
+        for target, task in writes.items()
+        if isinstance(target, Buffer)
+    }

@@ -1,7 +1,6 @@
 """The training step that `parallelize` returns."""
 
 import contextlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,22 +11,24 @@ from torch import Tensor
 from shardweave.cache import digest
 from shardweave.comm.endpoint import Matching
 from shardweave.comm.watchdog import watchdog
-from shardweave.errors import CaptureError, RankError, ShardweaveWarning, UsageError, listing
+from shardweave.errors import CaptureError, RankError, UsageError, listing
 from shardweave.graph import batches
 from shardweave.graph.batches import Microbatch
-from shardweave.graph.capture import Subject
+from shardweave.graph.failures import Fatal, Stale
 from shardweave.graph.kernels import Kernels
+from shardweave.graph.tracing import Subject
 from shardweave.graph.variants import RESTLESS, Call, Variant, Variants
 from shardweave.plan.plan import Plan
 from shardweave.plan.program import COMPUTE, Op
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import Structure
 from shardweave.runtime import agreement, planning, uncaptured
+from shardweave.runtime.fallback import Fallback, Refusal
 from shardweave.runtime.interpreter import Interpreter, Loaded
 from shardweave.runtime.options import Options
 from shardweave.runtime.routines import Executable
 from shardweave.runtime.totals import Totals
-from shardweave.sharding import randomness
+from shardweave.sharding import modules, randomness
 
 _NO_BATCH: Any = object()
 
@@ -36,14 +37,13 @@ class Step:
     """Call it on every rank to run forward and backward. It adds to `.grad`, and returns the loss."""
 
     def __init__(self, subject: Subject, options: Options, example: Sequence[Microbatch]) -> None:
-        self._subject, self._options, self._sharding = subject, options, subject.sharding
+        self._options, self._sharding = options, subject.sharding
         self._fabric = subject.sharding.fabric
-        self._variants, self._kernels = Variants(subject), Kernels(options.compiling)
-        self._planner = planning.Planner(subject.sharding, options, self._kernels)
-        self._loaded: dict[tuple[int, frozenset[str]], Loaded] = {}
-        self._uncapturable: dict[bool, str] = {}  # Why, for training and for evaluation.
+        self._kernels = Kernels(options.compiling)
+        self._start_over(subject)
         self._latest: Plan | None = None
         self._steps = 0
+        self._trained = {p.name: p.is_trained for p in subject.sharding.parameters}
         loaded, calls, _ = self._meet(example, training=True)
         if loaded:
             self._planner.first = self._latest = loaded.plan
@@ -52,18 +52,38 @@ class Step:
                     parameter.holders = holders
             self._still_hold(calls, loaded)
 
+    def _start_over(self, subject: Subject) -> None:
+        self._subject, self._variants = subject, Variants(subject)
+        self._generation = self._sharding.generation
+        self._planner = planning.Planner(self._sharding, self._options, self._kernels)
+        self._fallback = Fallback(self._sharding, self._options)
+        self._loaded: dict[tuple[int, frozenset[str], bool], Loaded] = {}
+
+    def _follow_the_model(self) -> None:
+        """Capture and plan anew if it has other parameters or modules than it had."""
+        sharding, subject = self._sharding, self._subject
+        modules.refresh(sharding)
+        if sharding.generation == self._generation:
+            return
+        tables = {t for t in subject.tables if t in sharding.places and t.split and not t.split.dim}
+        subject = replace(subject, boundaries=self._options.boundaries(sharding), tables=tables)
+        if self._fabric.layout.pipeline > 1:  # Its parameters, and so its stages, are the same.
+            self._subject, self._variants = subject, Variants(subject)
+            self._generation = sharding.generation
+        else:
+            self._options = replace(self._options, saved=None)
+            self._start_over(subject)
+
     @property
     def is_captured(self) -> bool:
-        """False once training steps have fallen back to running eagerly."""
+        """False if the latest training step fell back to running eagerly."""
         return self._latest is not None
 
     @property
     def plan(self) -> Plan:
         """The plan of the latest training step."""
         if self._latest is None:
-            raise UsageError(
-                f"There is no plan, because steps run eagerly. {self._uncapturable.get(True, '')}"
-            )
+            raise UsageError(f"There is no plan, because steps run eagerly. {self._fallback.reason}")
         return self._latest
 
     def __call__(
@@ -101,6 +121,7 @@ class Step:
         spans: list[Span] | None = None,
     ) -> Tensor:
         try:
+            self._follow_the_model()
             if (batch is _NO_BATCH) == (listed is None):
                 raise UsageError("Pass either a batch or microbatches=[...].")
             parts = (
@@ -110,10 +131,12 @@ class Step:
             )
         except UsageError as error:
             self._fabric.control.settle(agreement.occasion_of(training), error)
-        loaded, calls, uneven = self._meet(parts, training)
+        number = self._steps + 1
+        loaded, calls, uneven = self._meet(parts, training, number)
         while loaded and not self._still_hold(calls, loaded):
-            calls = self._variants.resolve(parts, training)
-        self._steps += 1
+            calls = self._variants.resolve(parts, training, number)
+        self._variants.note_step(calls, number)
+        self._steps = number
         if loaded is None:
             return uncaptured.run(self._subject, parts, training, uneven).finish()
         if training:
@@ -187,7 +210,7 @@ class Step:
         return found
 
     def _meet(
-        self, parts: Sequence[Microbatch], training: bool
+        self, parts: Sequence[Microbatch], training: bool, step: int = 0
     ) -> tuple[Loaded | None, list[Call], bool]:
         """Find this rank's graphs, and agree with the others on a plan; None means run eagerly.
 
@@ -195,35 +218,64 @@ class Step:
         """
         pipelined = self._fabric.layout.pipeline > 1
         calls: list[Call] = []
-        refusal, failure = self._uncapturable.get(training), None
+        toggled = self._toggled() if pipelined and step else {}
+        refusal, failure = self._fallback.lasting.get(training), None
         try:
             with watchdog.doing("capturing a step"):
-                calls = [] if refusal else self._variants.resolve(parts, training)
+                calls = [] if refusal or toggled else self._variants.resolve(parts, training, step)
             for call in calls:
                 self._structure(call.variant)
+        except Fatal as error:
+            failure, calls = error, []
+            if isinstance(error, Stale):
+                self._fallback.lasting[training] = Refusal("An earlier step ran a stale graph.")
         except CaptureError as error:
-            refusal = str(error)
+            refusal = Refusal.of(error)
         except Exception as error:
             failure, calls = error, []
         cores = sorted({self._structure(call.variant)[1] for call in calls})
         keys = sorted({self._structure(call.variant)[2] for call in calls})
-        own = agreement.Proposal(refusal, len(parts), cores, keys)
+        accumulates = training and step > 0 and self._has_gradients()
+        own = agreement.Proposal(refusal, len(parts), cores, keys, accumulates, toggled)
         checksum = self._checksum(parts) if pipelined and not failure else 0
         proposals = agreement.exchange(self._fabric, training, own, checksum, failure)
+        if any(proposal.toggled for proposal in proposals):
+            self._follow_other_stages([proposal.toggled for proposal in proposals])
+            return self._meet(parts, training, step)
         counts = {proposal.microbatches for proposal in proposals}
         uneven = len(counts) > 1
         if refusal := next(filter(None, (proposal.refusal for proposal in proposals)), None):
             self._fall_back(refusal, training)
             return None, [], uneven
+        accumulates = any(proposal.accumulates for proposal in proposals)
         key = max(counts), frozenset(key for proposal in proposals for key in proposal.keys)
-        if key not in self._loaded:
+        if (*key, accumulates) not in self._loaded:
             # Micro-batches that take different paths, but alike on all ranks, can run eagerly.
             if len(cores) > 1 and not pipelined and all(p.cores == cores for p in proposals):
+                reason = "The micro-batches of a step take different paths through the model."
+                self._fall_back(Refusal(reason, is_lasting=False), training)
                 return None, [], uneven
-            with torch.autocast(self._fabric.device.type, enabled=False):
-                plan = self._planner.plan(calls, self._agreed(calls), max(counts))
-            self._loaded[key] = Loaded(plan, self._sharding)
-        return self._loaded[key], calls, uneven
+            loaded = self._loaded.get((*key, False))
+            if loaded is None or not self._planner.has_room_to_accumulate(loaded.plan):
+                with torch.autocast(self._fabric.device.type, enabled=False):
+                    plan = self._planner.plan(calls, self._agreed(calls), max(counts), accumulates)
+                loaded = Loaded(plan, self._sharding)
+            self._loaded[*key, accumulates] = loaded
+        return self._loaded[*key, accumulates], calls, uneven
+
+    def _toggled(self) -> dict[str, bool]:
+        """Freezing a module reaches only the parameters that this rank's stages hold."""
+        own = filter(self._sharding.holds, self._sharding.parameters)
+        return {p.name: p.is_trained for p in own if p.is_trained != self._trained[p.name]}
+
+    def _follow_other_stages(self, toggled: Sequence[dict[str, bool]]) -> None:
+        for each in toggled:
+            self._trained.update(each)
+        for parameter in self._sharding.parameters:
+            parameter.tensor.requires_grad_(self._trained[parameter.name])
+
+    def _has_gradients(self) -> bool:
+        return any(parameter.gradient is not None for parameter in self._sharding.parameters)
 
     def _agreed(self, calls: Sequence[Call]) -> Structure:
         """One structure for every micro-batch of every rank, with the links of them all."""
@@ -248,18 +300,8 @@ class Step:
         is_step = self._sharding.stored  # An example batch need only have the right shapes.
         return agreement.batch_checksum(parts, is_step, on_device=is_step and self._steps < 2)
 
-    def _fall_back(self, refusal: str, training: bool) -> None:
-        if self._fabric.layout.pipeline > 1:
-            raise CaptureError(
-                f"{refusal} A pipeline needs a graph: change that line, or use pipeline=1."
-            )
-        if not self._uncapturable:
-            warnings.warn(
-                f"{refusal} It runs eagerly instead, as under shard().",
-                ShardweaveWarning,
-                stacklevel=5,
-            )
-        self._uncapturable[training] = refusal
+    def _fall_back(self, refusal: Refusal, training: bool) -> None:
+        self._fallback.accept(refusal, training)
         if training:
             self._latest = None
 

@@ -2,42 +2,99 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from shardweave import _torch
+from shardweave.errors import UsageError
 from shardweave.graph import batches
 from shardweave.graph.batches import Microbatch
-from shardweave.graph.capture import Subject, refuse_constant, tally, total_and_weight
+from shardweave.graph.tracing import Subject, refuse_constant, tally, total_and_weight
 from shardweave.runtime.totals import Totals
-from shardweave.sharding import dropin
-from shardweave.sharding.eager import Engine
-from shardweave.sharding.state import BINDING
+from shardweave.sharding import dropin, modules, randomness, reducing
+from shardweave.sharding.state import Sharding
+from shardweave.tensors import operands
 
 
 def run(
     subject: Subject, microbatches: Sequence[Microbatch], training: bool, uneven: bool
 ) -> Totals:
     """With `uneven` counts, ranks can share only one gather and one reduction of each unit."""
-    model, hardware = subject.sharding.model, subject.sharding.fabric.hardware
-    engine: Engine = getattr(model, BINDING).engine
-    totals = Totals(subject.sharding.fabric)
-    reduce_once = uneven or all(unit.reshard is False for unit in subject.sharding.units)
-    with dropin.unsharded(model) if uneven else contextlib.nullcontext():
-        for number, (data, share) in enumerate(microbatches, start=1):
-            engine.collected = []
-            engine.synchronize = not reduce_once or number == len(microbatches)
-            try:
-                with torch.set_grad_enabled(training):
-                    result = subject.loss_fn(model, batches.map_tensors(hardware.upload, data))
-                    total, weight = total_and_weight(
-                        result, torch.full((), share, device=hardware.place)
-                    )
-                totals.losses.append(tally(total, weight))
-                if training:
-                    refuse_constant(total)
-                    total.backward()
-                for reduction in engine.collected:
-                    totals.add(reduction)
-            finally:
-                engine.collected, engine.synchronize = None, True
+    sharding = subject.sharding
+    totals = Totals(sharding.fabric)
+    reduce_once = uneven or all(unit.reshard is False for unit in sharding.units)
+    gradients = _states_of_gradients(sharding)
+    with contextlib.ExitStack() as stack:
+        if uneven:
+            stack.enter_context(dropin.unsharded(sharding.model))
+        collector = stack.enter_context(reducing.collecting())
+        stack.callback(modules.engine_of(sharding).reductions.forget)
+        for number, microbatch in enumerate(microbatches, start=1):
+            total, weight = _forward(subject, microbatch, training)
+            totals.losses.append(tally(total, weight))
+            if training:
+                refuse_constant(total)
+                _refuse_unsharded_parameters(total)
+                collector.synchronize = not reduce_once or number == len(microbatches)
+                _backward(total, weight, collector)
+            while collector.reductions:
+                totals.add(collector.reductions.pop(0))
+    if len(microbatches) > 1 and _states_of_gradients(sharding) != gradients:
+        raise UsageError(
+            "loss_fn adds to .grad by itself, as backward() does, which would count once for each "
+            "micro-batch. Return one loss that has all the terms."
+        )
     return totals
+
+
+def _forward(subject: Subject, microbatch: Microbatch, training: bool) -> tuple[Tensor, Tensor]:
+    model, hardware = subject.sharding.model, subject.sharding.fabric.hardware
+    data = batches.map_tensors(hardware.upload, microbatch.data)
+    streams = modules.engine_of(subject.sharding).streams
+    rows = randomness.rows_of(batches.tensors_in(data))
+    with torch.set_grad_enabled(training), streams.drawing(None, model.training, rows):
+        result = subject.loss_fn(model, data)
+        return total_and_weight(result, torch.full((), microbatch.share, device=hardware.place))
+
+
+def _backward(total: Tensor, weight: Tensor, collector: reducing.Collector) -> None:
+    """Differentiate the mean, as one process would, and weight the gradients afterwards."""
+    collector.weight = weight.to(total.device, torch.promote_types(total.dtype, torch.float32))
+    seed = torch.where(collector.weight != 0, collector.weight.reciprocal(), 0)
+    parameters = [owner.tensor for owner in operands.owners.values()]
+    try:
+        # They fire once, when the step's gradient is complete.
+        with _torch.without_gradient_hooks(parameters):
+            _torch.run_backward(total, seed.to(total.dtype))
+    finally:
+        collector.weight = None
+
+
+def _states_of_gradients(sharding: Sharding) -> list[_torch.TensorState | None]:
+    gradients = (parameter.tensor.grad for parameter in sharding.parameters)
+    with _torch.plainly():
+        return [
+            None
+            if each is None
+            else _torch.state_of(_torch.local_tensor(each))._replace(version=_torch.version(each))
+            for each in gradients
+        ]
+
+
+def _refuse_unsharded_parameters(total: Tensor) -> None:
+    """Their gradients would be neither weighted nor summed over ranks."""
+    pending: list[Any] = [total.grad_fn]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and not operands.owner_of(leaf):
+            raise UsageError(
+                f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is in no sharded "
+                "model. Make it part of the model, shard its own model too, or freeze it."
+            )
+        fresh = {other for other, _ in getattr(node, "next_functions", ())} - seen
+        seen |= fresh
+        pending += fresh

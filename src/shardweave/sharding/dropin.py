@@ -13,7 +13,7 @@ from shardweave.errors import UsageError
 from shardweave.sharding import modules
 from shardweave.sharding.eager import Engine
 from shardweave.sharding.materialize import materialize
-from shardweave.sharding.state import BINDING, Sharding, shardings_in
+from shardweave.sharding.state import Sharding
 from shardweave.wrap.precision import Precision
 
 
@@ -42,25 +42,25 @@ def shard_in_place(
 
 
 def _engines(model: nn.Module) -> list[Engine]:
-    shardings = shardings_in(model)
+    shardings = modules.current_shardings(model)
     if not shardings:
         raise UsageError("This model is not sharded. Call shard() or parallelize() on it first.")
     if any(sharding.fabric.layout.pipeline > 1 for sharding in shardings):
         raise UsageError("A pipelined model runs only through its Step. See full_state_dict().")
-    return [getattr(sharding.model, BINDING).engine for sharding in shardings]
+    return list(map(modules.engine_of, shardings))
 
 
 @contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Backward passes in here reduce nothing; the next one outside reduces their sum too."""
-    before = {engine: engine.synchronize for engine in _engines(model)}
-    for engine in before:
-        engine.synchronize = False
+    before = {engine.reductions: engine.reductions.synchronize for engine in _engines(model)}
+    for reductions in before:
+        reductions.synchronize = False
     try:
         yield
     finally:
-        for engine, was in before.items():
-            engine.synchronize = was
+        for reductions, was in before.items():
+            reductions.synchronize = was
 
 
 @contextlib.contextmanager
@@ -69,10 +69,7 @@ def unsharded(model: nn.Module) -> Iterator[None]:
     engines = [engine for engine in _engines(model) if not engine.pinned]
     try:
         for engine in engines:
-            engine.settle()
-            for unit in engine.sharding.units:
-                engine.pinned[unit] = engine.fetch(unit)
-            engine.fabric.match()
+            engine.pin()
         yield
     finally:
         for engine in engines:

@@ -1,25 +1,33 @@
 """Turns the model's tensors into this rank's shards, wherever their values come from."""
 
+import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from os import PathLike
 
 import torch
 from torch import Tensor
 
-from shardweave.errors import UsageError, listing
+from shardweave import _torch
+from shardweave.errors import ShardweaveWarning, UsageError, listing
+from shardweave.sharding.census import Census
 from shardweave.sharding.initialize import Held, initialized
 from shardweave.sharding.parameter import Parameter
 from shardweave.sharding.state import Sharding
-from shardweave.sharding.weights import WeightFiles
+from shardweave.sharding.weights import WeightFiles, adapters
 
 _OCCASION = "loading the model's weights"
 
 
 def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None:
-    """Values come from `weights` if it has them, else from rank 0, else from initialisers."""
+    """Values come from `weights` if it has them, else from rank 0, else from initialisers.
+
+    Of a model that is stored already, only the parameters that it has gained are.
+    """
     fabric, control = sharding.fabric, sharding.fabric.control
-    everything: list[Held] = [*sharding.parameters, *sharding.buffers]
+    is_late = sharding.stored
+    everything: list[Held] = [p for p in sharding.parameters if not p.is_stored]
+    everything += [] if is_late else sharding.buffers
     values: dict[Held, Tensor] = {}
     keys: dict[Held, str] = {}
     sums: list[int | None] = []
@@ -27,10 +35,10 @@ def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None
         _refuse_stray_meta_tensors(sharding)
         if weights is not None:
             files = WeightFiles(weights, getattr(sharding.model, "base_model_prefix", ""))
-            keys = _keys(files, everything)
+            keys = _keys(files, everything, adapters(sharding.model))
             values.update(_read(sharding, files, keys))
         rest = [held for held in everything if held not in keys]
-        sums = [_checksum(held.tensor) if len(control.ranks) > 1 else 0 for held in rest]
+        sums = [_checksum(held) if len(control.ranks) > 1 else 0 for held in rest]
         sums = [None if held.tensor.is_meta else each for held, each in zip(rest, sums)]
     seed = int(torch.randint(2**31, (), device="cpu")) if None in sums else 0
     seeds, tables = zip(*control.share(_OCCASION, [seed, sums]))
@@ -52,7 +60,7 @@ def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None
     differing = {held for held, *each in zip(rest, *tables) if len(set(each)) > 1} - blank
     for held in everything:
         if held not in values and held not in blank and held not in keys:
-            whole = held.tensor.detach()
+            whole = _values(held)
             if held in differing:
                 if whole.is_meta:
                     whole = torch.empty_like(whole, device=fabric.device)
@@ -62,10 +70,10 @@ def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None
             del whole
         value = values.pop(held, None)
         if isinstance(held, Parameter):
-            held.store(value if sharding.holds(held) else None, fabric)
+            held.store(value if sharding.holds(held) else None, fabric, is_late=is_late)
         elif value is not None:
             held.put(value)
-    sharding.stored = True
+    sharding.stored, sharding.census = True, Census(sharding.model)
 
 
 def _own(sharding: Sharding, held: Held, whole: Tensor) -> Tensor:
@@ -78,22 +86,40 @@ def _own(sharding: Sharding, held: Held, whole: Tensor) -> Tensor:
     return torch.empty(part.shape, dtype=part.dtype, device=device).copy_(part)
 
 
-def _checksum(tensor: Tensor) -> int:
-    if tensor.is_meta:
+def _values(held: Held) -> Tensor:
+    return held.values() if isinstance(held, Parameter) else held.tensor.detach()
+
+
+def _checksum(held: Held) -> int:
+    if held.tensor.is_meta:
         return 0
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return zlib.crc32(_values(held).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def _keys(files: WeightFiles, everything: Sequence[Held]) -> dict[Held, str]:
-    found = {h: files.key(h.names if isinstance(h, Parameter) else [h.name]) for h in everything}
-    missing = [h for h, key in found.items() if key is None and isinstance(h, Parameter)]
-    lost = [held.name for held in missing if held.tensor.is_meta or not any(found.values())]
+def _keys(files: WeightFiles, everything: Sequence[Held], new: Set[str]) -> dict[Held, str]:
+    """Quantised parameters keep their values, which were made from such files."""
+    wanted = [held for held in everything if not (isinstance(held, Parameter) and held.encoding)]
+    found = {h: files.key(h.names if isinstance(h, Parameter) else [h.name]) for h in wanted}
+    missing = [held for held, key in found.items() if key is None]
+    parameters = [held for held in missing if isinstance(held, Parameter)]
+    lost = [held.name for held in parameters if held.tensor.is_meta or not any(found.values())]
     if lost:
         raise UsageError(
             f"{files.path} has no weights for {listing(lost)}. Check that the files belong to this "
             "model, and build any new module on the CPU, not on the meta device."
         )
+    if unset := [held.name for held in missing if _is_saved(held) and held.name not in new]:
+        warnings.warn(
+            f"{files.path} has no weights for {listing(unset, 12)}. They keep their initial values. "
+            "If they are not new, check that the files belong to this model.",
+            ShardweaveWarning,
+            stacklevel=1,
+        )
     return {held: key for held, key in found.items() if key}
+
+
+def _is_saved(held: Held) -> bool:
+    return isinstance(held, Parameter) or _torch.is_saved_buffer(*held.slots[0])
 
 
 def _read(

@@ -1,4 +1,4 @@
-"""Makes reading a parameter yield the whole tensor, by giving its module a subclass.
+"""Makes reading a parameter yield the whole tensor while the model computes, through a subclass.
 
 The subclass keeps the name and `__module__` of the original, and the parameters stay registered
 where they were, so `isinstance`, names and state dicts do not change.
@@ -7,21 +7,23 @@ where they were, so `isinstance`, names and state dicts do not change.
 import contextvars
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from shardweave import _torch
 from shardweave.errors import UsageError
-from shardweave.sharding import leaves, traced
+from shardweave.sharding import adoption, leaves, randomness, recomputing, state_dicts, traced
 from shardweave.sharding.eager import Engine
-from shardweave.sharding.state import BINDING, Sharding, Unit
+from shardweave.sharding.state import BINDING, Sharding, Unit, shardings_in
 from shardweave.wrap import names
 
-# Set where a read must not become a collective, as when one rank prints the model.
+_SUBCLASSED = "_shardweave_subclass"
+_LOCAL_METHODS = ("__repr__", "get_parameter", "register_parameter", "state_dict", "_apply")
+# Set in those methods, which must see the parameter itself, even in a forward pass or a pipeline.
 _as_stored = contextvars.ContextVar("as_stored", default=False)
 
 
@@ -41,8 +43,8 @@ class Binding:
     routes: dict[str, traced.Route] = field(default_factory=dict)
 
 
-def install(sharding: Sharding) -> None:
-    engine = Engine(sharding)
+def install(sharding: Sharding, engine: Engine | None = None) -> None:
+    engine = engine or Engine(sharding)
     modules = dict(sharding.model.named_modules(remove_duplicate=False))
     bindings: dict[nn.Module, Binding] = {}
 
@@ -57,10 +59,11 @@ def install(sharding: Sharding) -> None:
         for name in unit.modules:
             binding(name).is_scope = True
         for index, parameter in enumerate(unit.parameters):
+            parameter.engine = engine
             for owner, _, attribute in (name.rpartition(".") for name in parameter.names):
                 binding(owner).places[attribute] = unit, index
                 binding(owner).routes[attribute] = traced.route(parameter, sharding.fabric)
-                if parameter.tensor.is_floating_point():
+                if parameter.dtype.is_floating_point:
                     dtypes[owner].add(parameter.compute_dtype)
     wanted = {name: s.precision and s.precision.param for name, s in sharding.settings.items()}
     for name in modules:
@@ -71,20 +74,56 @@ def install(sharding: Sharding) -> None:
             stored = (p.dtype for p in modules[name].parameters() if p.is_floating_point())
             binding(name).output_dtype = outer[0] or next(stored, None)
     redone = {name for name, settings in sharding.settings.items() if settings.recompute == "full"}
-    runnable = {name for name in redone if type(modules[name]).forward is not nn.Module.forward}
-    for name in runnable:
-        if runnable.isdisjoint(names.ancestors(name)[1:]):
-            binding(name).recomputes = binding(name).is_scope = True
+    for name in _outermost_callable(redone | sharding.recomputed_eagerly, modules):
+        binding(name).recomputes = binding(name).is_scope = True
+    for name, module in modules.items():
+        if hasattr(module, "save_pretrained") and BINDING not in vars(module):
+            binding(name)
     for module, bound in bindings.items():
         vars(module)[BINDING] = bound
         original: Any = bound.original
-        module.__class__ = _subclass(original, tuple(bound.places))
+        if not hasattr(original, _SUBCLASSED):  # A parametrisation has subclassed ours in turn.
+            module.__class__ = _subclass(original, tuple(bound.places))
+    sharding.bound = list(bindings)
+
+
+def _outermost_callable(chosen: set[str], modules: Mapping[str, nn.Module]) -> list[str]:
+    runnable = {n for n in chosen & modules.keys() if type(modules[n]).forward is not nn.Module.forward}
+    return [name for name in runnable if runnable.isdisjoint(names.ancestors(name)[1:])]
 
 
 def uninstall(sharding: Sharding) -> None:
-    for module in sharding.model.modules():
-        if bound := vars(module).pop(BINDING, None):
-            module.__class__ = bound.original
+    for module in sharding.bound:
+        if _SUBCLASSED in vars(type(module)):
+            module.__class__ = type(module).__base__  # type: ignore[assignment]
+        del vars(module)[BINDING]
+    sharding.bound = []
+
+
+def reinstall(sharding: Sharding) -> None:
+    engine = engine_of(sharding)
+    uninstall(sharding)
+    install(sharding, engine)
+    engine.start_over()
+
+
+def engine_of(sharding: Sharding) -> Engine:
+    bound: Binding = getattr(sharding.model, BINDING)
+    return bound.engine
+
+
+def refresh(sharding: Sharding) -> None:
+    """Take up the parameters that the model has gained, lost or replaced since its last use."""
+    if adoption.is_needed(sharding):
+        with adoption.adopting(sharding):
+            reinstall(sharding)
+
+
+def current_shardings(model: nn.Module) -> list[Sharding]:
+    shardings = shardings_in(model)
+    for sharding in shardings:
+        refresh(sharding)
+    return shardings
 
 
 def _cast(values: Any, dtype: torch.dtype) -> Any:
@@ -95,24 +134,36 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
 
 
 def _read(module: nn.Module, attribute: str) -> Any:
-    bound: Binding = getattr(module, BINDING)
-    value = _torch.parameter_slots(module)[attribute]
+    bound: Binding | None = getattr(module, BINDING, None)
+    slots = _torch.parameter_slots(module)
+    if attribute not in slots or bound is None or attribute not in bound.places:
+        return vars(module)[attribute] if attribute in vars(module) else module.__getattr__(attribute)
+    value = slots[attribute]
     if torch.compiler.is_dynamo_compiling():
         return traced.read(value, bound.routes[attribute])
     unit, index = bound.places[attribute]
     parameter, sharding = unit.parameters[index], bound.sharding
-    if _as_stored.get() or not sharding.stored:
+    if not sharding.stored or _as_stored.get():
         return value
     if value is None and not sharding.holds(parameter):
         raise UsageError(
             f"{parameter.name} lives on pipeline rank {parameter.holders[0]}. Run a pipelined model "
             "through its Step, or load full_state_dict(model) into an unsharded copy."
         )
-    if value is not parameter.tensor:  # Capture has put a stand-in there.
+    if value is not parameter.tensor:  # It has been replaced, or lent another tensor.
         return value
     if _torch.is_fx_tracing():
         return leaves.traced_read(module, attribute)
-    return bound.engine.read(unit, index)
+    return bound.engine.read(unit, index) if bound.engine.is_computing else value
+
+
+def _attribute(name: str) -> property:
+    """Once its parameter is removed, as pruning does, the name is an ordinary attribute again."""
+    return property(
+        lambda self: _read(self, name),
+        lambda self, value: vars(self).__setitem__(name, value),
+        lambda self: vars(self).__delitem__(name),
+    )
 
 
 def _without_gathering(method: Any) -> Any:
@@ -133,40 +184,43 @@ def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn
 
     def scoped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         bound: Binding = getattr(self, BINDING)
-        with bound.engine.running(bound.name):
+        rows = None if bound.engine.is_computing else randomness.rows_of((args, kwargs))
+        with bound.engine.running(bound.name, rows):
             return inner(self, *args, **kwargs)
 
     @functools.wraps(inner)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        bound: Binding = getattr(self, BINDING)
-        eager = not torch.compiler.is_dynamo_compiling() and bound.sharding.stored
+        bound: Binding | None = getattr(self, BINDING, None)
+        eager = bound and not torch.compiler.is_dynamo_compiling() and bound.sharding.stored
         if eager and _torch.is_fx_tracing():
             node = leaves.traced_call(self, args, kwargs) if leaves.is_leaf(self) else None
             return inner(self, *args, **kwargs) if node is None else node
+        if bound and eager and not bound.engine.is_computing:
+            bound.engine.refuse_capture()
+            refresh(bound.sharding)
+            bound = getattr(self, BINDING, None)
+        if bound is None:  # It has left the model.
+            return inner(self, *args, **kwargs)
         if bound.input_dtype is not None:
             args, kwargs = _cast((args, kwargs), bound.input_dtype)
-        run = scoped if eager and (bound.is_scope or bound.engine.is_idle) else inner
+        run = scoped if eager and (bound.is_scope or not bound.engine.is_computing) else inner
         # While a step is captured nothing is stored, and the planner sees to recomputation.
         if bound.recomputes and bound.sharding.stored and torch.is_grad_enabled():
-            result = checkpoint(run, self, *args, use_reentrant=False, **kwargs)
+            result = recomputing.recomputed(run, self, *args, **kwargs)
         else:
             result = run(self, *args, **kwargs)
         return result if bound.output_dtype is None else _cast(result, bound.output_dtype)
-
-    def reader(attribute: str) -> property:
-        return property(lambda self: _read(self, attribute))
 
     namespace = {
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
+        _SUBCLASSED: True,
         "forward": forward,
+        **state_dicts.methods(original, current_shardings),
         **{name: _without_gathering(getattr(original, name)) for name in _LOCAL_METHODS},
-        **{attribute: reader(attribute) for attribute in attributes},
+        **{attribute: _attribute(attribute) for attribute in attributes},
     }
     metaclass: Any = type(original)
     subclass: type[nn.Module] = metaclass(original.__name__, (original,), namespace)
     return subclass
-
-
-_LOCAL_METHODS = ("__repr__", "get_parameter", "register_parameter", "state_dict", "_apply")

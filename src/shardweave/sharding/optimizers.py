@@ -1,54 +1,72 @@
-"""What stock optimizers need in order to train a sharded model, through torch's step hooks."""
+"""Keeps optimizers from training in vain, through torch's step hooks."""
 
 import functools
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
-from torch.optim import Adafactor, Muon, Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.overrides import TorchFunctionMode
 
+from shardweave import _torch
 from shardweave.errors import UsageError
+from shardweave.tensors import layout, stages
+from shardweave.tensors.kinds import Sharded
+from shardweave.tensors.superseded import Superseded, successor_of
 
 _REPLACED = "_shardweave_replaced"
 
 
+class _Before(NamedTuple):
+    """A pipelined model's optimizer, as its step began."""
+
+    numbers_read: int
+    settings: list[dict[str, float]]
+
+
+_stepping: weakref.WeakKeyDictionary[Optimizer, _Before] = weakref.WeakKeyDictionary()
+
+
 def retire(old: Tensor, name: str) -> None:
-    """Mark a parameter that its shard has replaced, so that no optimizer trains it in vain."""
+    """Mark a parameter that its shard has replaced, so that nothing trains it in vain."""
+
+    def refuse(_: Tensor) -> None:
+        raise UsageError(
+            f"The loss uses {name} as it was before sharding, through a reference that was kept. "
+            "Read it from its module, or take the reference after shard() or parallelize()."
+        )
+
     setattr(old, _REPLACED, name)
+    if old.requires_grad:
+        old.register_hook(refuse)
     _install_hooks()
 
 
-class _WholeResults(TorchFunctionMode):
-    """Gives every rank the whole result of some functions."""
-
-    def __init__(self, *functions: Any) -> None:
-        super().__init__()
-        self._functions = functions
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if function in self._functions and isinstance(result, DTensor):
-            return result.redistribute(placements=[Replicate()] * result.device_mesh.ndim)
-        return result
+def is_retired(tensor: Tensor) -> bool:
+    return _REPLACED in vars(tensor)
 
 
-_MODES: dict[type, Any] = {
-    # It edits norms in place, which a DTensor refuses while one is still partial.
-    Adafactor: _WholeResults(torch.norm, Tensor.norm, torch.linalg.vector_norm),
-    # It iterates in bf16. On shards that would round differently, and communicate in every round.
-    Muon: _WholeResults(Tensor.bfloat16, Tensor.to),
-}
+def follow_successors(optimizer: Optimizer) -> None:
+    """Give the optimizer the shards of parameters that the model has adopted since it was built."""
+    for group in optimizer.param_groups:
+        for at, tensor in enumerate(group["params"]):
+            if isinstance(tensor, Superseded):
+                group["params"][at] = successor_of(tensor)
+                if tensor in optimizer.state:
+                    optimizer.state[successor_of(tensor)] = optimizer.state.pop(tensor)
+
+
+def _settings(optimizer: Optimizer) -> list[dict[str, float]]:
+    groups = optimizer.param_groups
+    return [{k: v for k, v in group.items() if isinstance(v, float)} for group in groups]
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    is_pipelined = False
+    follow_successors(optimizer)
     for group in optimizer.param_groups:
         for tensor in group["params"]:
             if name := vars(tensor).get(_REPLACED):
@@ -56,15 +74,37 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                     f"This optimizer holds {name} as it was before sharding, and would not train "
                     "it. Build the optimizer after shard() or parallelize()."
                 )
-    for kind, mode in _MODES.items():
-        if isinstance(optimizer, kind):
-            mode.__enter__()
+            if home := layout.home_of(tensor):
+                is_pipelined |= home.fabric.layout.pipeline > 1
+                _shard_whole_state(optimizer.state.get(tensor, {}), tensor, home)
+    if is_pipelined and isinstance(optimizer, LBFGS):
+        raise _sums_over_stages(optimizer)
+    if is_pipelined:
+        _stepping[optimizer] = _Before(stages.numbers_read, _settings(optimizer))
+
+
+def _shard_whole_state(state: dict[str, Any], parameter: Tensor, home: layout.Home) -> None:
+    """State that `load_state_dict` was given whole would stay so, and be slow."""
+    for key, value in state.items() if isinstance(parameter, Sharded) else ():
+        if type(value) is Tensor and value.dim() and value.shape == parameter.shape:
+            with _torch.plainly():
+                part = layout.own_part(value, parameter, home).clone()
+                state[key] = layout.stored_like(part, parameter)
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    for kind, mode in _MODES.items():
-        if isinstance(optimizer, kind):
-            mode.__exit__(None, None, None)
+    """An optimizer that reads numbers and then sets its own options has summed over parameters."""
+    before = _stepping.pop(optimizer, None)
+    if before and before.numbers_read != stages.numbers_read:
+        if before.settings != _settings(optimizer):
+            raise _sums_over_stages(optimizer)
+
+
+def _sums_over_stages(optimizer: Optimizer) -> UsageError:
+    return UsageError(
+        f"{type(optimizer).__name__} takes its step size from all parameters together, but in a "
+        "pipeline each rank has only its own stages. Use another optimizer, or pipeline=1."
+    )
 
 
 @functools.cache

@@ -1,7 +1,10 @@
 """One parameter of a sharded model, under however many names."""
 
+import inspect
 import math
-from dataclasses import dataclass
+import types
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -10,86 +13,212 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from shardweave import _torch
 from shardweave.comm.fabric import Fabric
 from shardweave.comm.packing import Split
+from shardweave.errors import UsageError
 from shardweave.sharding import optimizers
+from shardweave.tensors import kinds, layout, operands, superseded
+from shardweave.tensors.quantized import Encoding
 from shardweave.wrap.precision import Precision
 
+if TYPE_CHECKING:
+    from shardweave.sharding.eager import Engine
+
 Slot = tuple[nn.Module, str]
+# With fewer values than this, a tensor that has too few rows to go round stays whole.
+_SMALL = 2**10
+
+
+def split_of(shape: tuple[int, ...], ranks: int, largest_dim: bool = False) -> Split | None:
+    """By rows if there are enough, and otherwise along the longest dimension."""
+    if not shape or ranks == 1:
+        return None
+    longest = shape.index(max(shape))
+    dim = longest if largest_dim else 0
+    if shape[dim] >= ranks:
+        return Split(shape, dim, ranks)
+    return Split(shape, longest, ranks) if math.prod(shape) >= _SMALL else None
 
 
 @dataclass(eq=False)
 class Parameter:
+    """Once stored, `tensor` is the one object that the user sees, and this is its `Owner`."""
+
     names: tuple[str, ...]
     slots: tuple[Slot, ...]
     tensor: nn.Parameter
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # Of a quantised one, that of its bytes.
     split: Split | None  # None where every rank holds it whole.
     precision: Precision
     plain: bool  # Ignored by the policy, so not a DTensor.
+    encoding: Encoding | None = None
     holders: tuple[int, ...] = (0,)  # The pipeline ranks that store it.
+    engine: "Engine" = field(init=False, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy owns the copy of the tensor."""
+        vars(self).update(state)
+        operands.owners[id(self.tensor)] = self
 
     @property
     def name(self) -> str:
         return self.names[0]
 
     @property
+    def is_stored(self) -> bool:
+        return operands.owner_of(self.tensor) is self
+
+    @property
+    def is_trained(self) -> bool:
+        with _torch.plainly():
+            return self.tensor.requires_grad
+
+    @property
     def local(self) -> Tensor:
         return _torch.local_tensor(self.tensor)
 
     @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8 if self.encoding else self.local.dtype
+
+    @property
     def compute_dtype(self) -> torch.dtype:
-        wanted = self.precision.param
-        return wanted if wanted and self.tensor.is_floating_point() else self.tensor.dtype
+        wanted, dtype = self.precision.param, self.dtype
+        return wanted if wanted and dtype.is_floating_point else dtype
 
     @property
     def reduce_dtype(self) -> torch.dtype:
-        return self.precision.reduce or self.tensor.dtype
+        return self.precision.reduce or self.dtype
 
     def put(self, value: Tensor | None) -> None:
         """Show `value` under all of this parameter's names."""
         for module, attribute in self.slots:
             _torch.parameter_slots(module)[attribute] = value
 
+    def values(self) -> Tensor:
+        """The whole of a parameter that is yet to be stored."""
+        if home := layout.home_of(self.tensor):
+            with _torch.plainly():
+                return layout.gathered(self.tensor, home)
+        return self.encoding.pack(self.tensor) if self.encoding else self.tensor.detach()
+
+    def decoded(self, whole: Tensor) -> Tensor:
+        return self.encoding.unpack(whole) if self.encoding else whole
+
     def own_part(self, whole: Tensor, fabric: Fabric) -> Tensor:
         return self.split.part(whole, fabric.place.shard) if self.split else whole
 
-    def store(self, local: Tensor | None, fabric: Fabric) -> None:
-        """Become this rank's shard, or with None leave the model."""
+    def attributes_for(self, tensor: Tensor) -> dict[str, Any]:
+        """The user's attributes of the parameter, with its methods bound to `tensor`."""
+        found = {} if self.encoding else kinds.own_attributes(self.tensor)
+        for name, value in found.items():
+            if inspect.ismethod(value) and value.__self__ is self.tensor:
+                found[name] = types.MethodType(value.__func__, tensor)
+        return found
+
+    def store(self, local: Tensor | None, fabric: Fabric, *, is_late: bool = False) -> None:
+        """Become this rank's shard, or with None leave the model.
+
+        One that `is_late` has joined a model that was already sharded.
+        """
         old = self.tensor
         if local is None:
-            data = torch.empty(self.shape, dtype=old.dtype, device="meta")
-        elif self.plain or fabric.data_mesh is None:
-            data = local
+            meta = torch.empty(self.shape, dtype=self.dtype, device="meta")
+            new = nn.Parameter(meta, old.requires_grad)
         else:
+            new = kinds.as_parameter(self._laid_out(local, fabric), old.requires_grad)
+        if not self.encoding:
+            vars(new).update(_subclass_members(old, new) | self.attributes_for(new))
+        before, after = _torch.gradient_hooks(old)
+        for hook in before:
+            new.register_hook(hook)
+        for hook in after:
+            new.register_post_accumulate_grad_hook(hook)
+        if is_late and type(old) is nn.Parameter:
+            superseded.supersede(old, new)
+        else:
+            optimizers.retire(old, self.name)
+        self.tensor = new
+        operands.owners[id(new)] = self
+        self.put(None if local is None else new)
+
+    def _laid_out(self, local: Tensor, fabric: Fabric) -> Tensor:
+        home = layout.Home(fabric, self.name, self.precision.param, self.encoding)
+        kind: type[Tensor] = kinds.Replicated
+        if not self.plain and fabric.data_mesh is not None:
             placements = [
                 Shard(self.split.dim) if role == "shard" and self.split else Replicate()
                 for role in fabric.data_roles
             ]
-            strides = tuple(
-                math.prod(max(n, 1) for n in self.shape[d + 1 :]) for d in range(len(self.shape))
-            )
-            data = DTensor.from_local(
+            strides = torch.empty(self.shape, device="meta").stride()
+            kind = kinds.Sharded
+            local = DTensor.from_local(
                 local, fabric.data_mesh, placements, shape=torch.Size(self.shape), stride=strides
             )
-        self.tensor = nn.Parameter(data, old.requires_grad)
-        vars(self.tensor).update({**vars(old), **vars(self.tensor)})
-        before, after = _torch.gradient_hooks(old)
-        for hook in before:
-            self.tensor.register_hook(hook)
-        for hook in after:
-            self.tensor.register_post_accumulate_grad_hook(hook)
-        optimizers.retire(old, self.name)
-        self.put(None if local is None else self.tensor)
+        stored = _torch.wrap_like(_torch.local_tensor(local).detach(), local, kind)
+        setattr(stored, layout.HOME, home)
+        return stored
 
     def as_gradient(self, local: Tensor) -> Tensor:
         # A view would keep its whole bucket alive, and as a DTensor could not be deep-copied.
         is_view = local.untyped_storage().nbytes() != local.nbytes
-        return _torch.wrap_like(local.to(self.tensor.dtype, copy=is_view), self.tensor)
+        with _torch.plainly():
+            return layout.stored_like(local.to(self.dtype, copy=is_view), self.tensor)
 
     def accumulate(self, local: Tensor) -> None:
         """Add this rank's part of a reduced gradient to `.grad`."""
-        if any(_torch.gradient_hooks(self.tensor)):
-            torch.autograd.backward(self.tensor, self.as_gradient(local))
-        elif self.tensor.grad is None:
-            self.tensor.grad = self.as_gradient(local)
-        else:
-            _torch.local_tensor(self.tensor.grad).add_(local)
+        with _torch.plainly():
+            gradient, has_hooks = self.gradient, any(_torch.gradient_hooks(self.tensor))
+            if gradient is None and not has_hooks:
+                _torch.set_gradient(self.tensor, self.as_gradient(local))
+        if has_hooks:
+            _torch.run_backward(self.tensor, self.as_gradient(local))
+        elif gradient is not None:
+            _torch.local_tensor(gradient).add_(local)
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """As it stands, without what `no_sync` has held back."""
+        return _torch.gradient_of(self.tensor)
+
+    def substitute(self) -> Tensor | None:
+        return self.engine.substitute(self)
+
+    def read_apart(self) -> Tensor:
+        return self.engine.read_apart(self)
+
+    @property
+    def is_managed(self) -> bool:
+        return self.engine.manages_gradients
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.engine.pinned)
+
+    def settle_gradient(self, keep: bool) -> None:
+        self.engine.reductions.settle(self, keep)
+
+    def resize(self, whole: Tensor) -> None:
+        sharding = self.engine.sharding
+        fabric = sharding.fabric
+        if fabric.layout.pipeline > 1:
+            raise UsageError(
+                f"{self.name} cannot change its shape, because the pipeline's stages are fixed. "
+                "Resize it before parallelize()."
+            )
+        whole = whole.detach().to(fabric.device, copy=True)
+        layout.from_first_rank(whole, getattr(self.tensor, layout.HOME))
+        self.shape = tuple(whole.shape)
+        self.split = None if self.plain else sharding.split_for(self.shape)
+        self.tensor.grad = None
+        _torch.set_data(self.tensor, self._laid_out(self.own_part(whole, fabric).clone(), fabric))
+        sharding.census.is_void = True
+
+
+def _subclass_members(old: Tensor, new: Tensor) -> dict[str, Any]:
+    """What a subclass of `nn.Parameter` adds to it, as attributes for `new`."""
+    own = [c for c in type(old).__mro__ if issubclass(c, nn.Parameter) and c is not nn.Parameter]
+    return {
+        name: types.MethodType(value, new) if inspect.isfunction(value) else getattr(old, name)
+        for kind in reversed(own)
+        for name, value in vars(kind).items()
+        if not name.startswith("__") and not hasattr(nn.Parameter, name)
+    }

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,10 @@ from shardweave import _torch
 from shardweave.comm.fabric import Fabric
 from shardweave.comm.packing import Split
 from shardweave.errors import UsageError
-from shardweave.sharding.parameter import Parameter, Slot
+from shardweave.sharding.census import Census
+from shardweave.sharding.parameter import Parameter, Slot, split_of
+from shardweave.tensors import layout, operands
+from shardweave.tensors.quantized import Encoding, is_composite
 from shardweave.wrap import names
 from shardweave.wrap.policies import Settings, policy
 from shardweave.wrap.precision import Precision
@@ -64,38 +67,90 @@ class Sharding:
     ) -> None:
         _refuse_unfit(model, precision, leave)
         self.model, self.fabric, self.leave = model, fabric, leave
-        self.settings = settings_by_module(model, wrap, Settings(precision, reshard))
-        largest_dim = policy(wrap).largest_dim
+        self._wrap, self._defaults = wrap, Settings(precision, reshard)
+        self._largest_dim = policy(wrap).largest_dim
+        self.stored = False  # Whether the model holds the shards, and not stand-ins for them.
+        self.generation = 0  # How often it has been surveyed.
+        self.parameters: list[Parameter] = []
+        self.buffers: list[Buffer] = []
+        self.bound: list[nn.Module] = []  # The modules that have a `Binding`.
+        self.recomputed_eagerly: set[str] = set()  # Modules, for a `Step` that has fallen back.
+        self.survey()
+
+    def survey(self) -> None:
+        """Find the model's units, parameters and buffers. Those that it knows keep their records."""
+        model, leave = self.model, self.left_alone()
+        settings = settings_by_module(model, self._wrap, self._defaults)
+        specs = assign(model, self._wrap, leave)
+        known = {id(parameter.tensor): parameter for parameter in self.parameters}
+        self.settings = settings
         self.units = [
             Unit(
                 spec.name,
                 spec.modules,
-                tuple(self._parameter(known_as, largest_dim) for known_as in spec.parameters),
-                self.settings[spec.modules[0]].reshard_after_forward,
+                tuple(self._parameter(known_as, known) for known_as in spec.parameters),
+                settings[spec.modules[0]].reshard_after_forward,
             )
-            for spec in assign(model, wrap, leave)
+            for spec in specs
         ]
-        self.parameters = [parameter for unit in self.units for parameter in unit.parameters]
-        aliases = defaultdict(list)
-        for name, tensor in model.named_buffers(remove_duplicate=False):
+        self.places = {p: (unit, at) for unit in self.units for at, p in enumerate(unit.parameters)}
+        self.parameters = list(self.places)
+        self.survey_buffers()
+
+    def survey_buffers(self) -> None:
+        aliases, leave = defaultdict(list), self.left_alone()
+        for name, tensor in self.model.named_buffers(remove_duplicate=False):
             if not leave.intersection(names.ancestors(name)):
                 aliases[tensor].append(name)
-        self.buffers = [Buffer(each[0], tuple(map(self._slot, each))) for each in aliases.values()]
-        self.stored = False  # Whether the model holds the shards, and not stand-ins for them.
+        holders = {buffer.name: buffer.holder for buffer in self.buffers}
+        self.buffers = [
+            Buffer(each[0], tuple(map(self._slot, each)), holders.get(each[0], 0))
+            for each in aliases.values()
+        ]
+        self.census = Census(self.model)
+        self.generation += 1
+
+    def left_alone(self) -> frozenset[str]:
+        """The modules that another library has sharded, or that are a sharded model of their own."""
+        bindings = ((name, vars(module).get(BINDING)) for name, module in self.model.named_modules())
+        return self.leave | {name for name, b in bindings if b and b.sharding is not self}
+
+    def changes(self) -> list[str]:
+        """The names of the parameters that the model has gained, lost or replaced since the survey."""
+        leave = self.left_alone()
+        now = {
+            name: (id(tensor), self._slot(name))
+            for name, tensor in self.model.named_parameters(remove_duplicate=False)
+            if not leave.intersection(names.ancestors(name))
+        }
+        before = {
+            name: (id(parameter.tensor), slot)
+            for parameter in filter(self.holds, self.parameters)
+            for name, slot in zip(parameter.names, parameter.slots)
+        }
+        return [name for name in {**now, **before} if now.get(name) != before.get(name)]
+
+    def split_for(self, shape: tuple[int, ...]) -> Split | None:
+        return split_of(shape, self.fabric.layout.shard, self._largest_dim)
 
     def _slot(self, name: str) -> Slot:
         owner, _, attribute = name.rpartition(".")
         return self.model.get_submodule(owner), attribute
 
-    def _parameter(self, known_as: tuple[str, ...], largest_dim: bool) -> Parameter:
-        tensor = self.model.get_parameter(known_as[0])
-        settings = self.settings[known_as[0].rpartition(".")[0]]
-        shape, ranks = tuple(tensor.shape), self.fabric.layout.shard
-        dim = shape.index(max(shape)) if largest_dim and shape else 0
-        split = None if settings.ignored else split_of(shape, dim, ranks)
-        precision = settings.precision or Precision()
+    def _parameter(self, known_as: tuple[str, ...], known: Mapping[int, Parameter]) -> Parameter:
         slots = tuple(map(self._slot, known_as))
-        return Parameter(known_as, slots, tensor, shape, split, precision, bool(settings.ignored))
+        tensor = _torch.parameter_slots(slots[0][0])[slots[0][1]]
+        if parameter := known.get(id(tensor)):
+            parameter.names, parameter.slots = known_as, slots
+            return parameter
+        settings = self.settings[known_as[0].rpartition(".")[0]]
+        home = layout.home_of(tensor)
+        encoding = Encoding.of(tensor) if is_composite(tensor) else home and home.encoding
+        shape = (encoding.row.nbytes,) if encoding else tuple(tensor.shape)
+        split = None if settings.ignored else self.split_for(shape)
+        precision = settings.precision or Precision()
+        plain = bool(settings.ignored)
+        return Parameter(known_as, slots, tensor, shape, split, precision, plain, encoding)
 
     def holds(self, parameter: Parameter) -> bool:
         return self.fabric.place.pipeline in parameter.holders
@@ -106,7 +161,7 @@ class Sharding:
             "parameters": {
                 p.name: {
                     "shape": str(p.shape),
-                    "dtype": str(p.tensor.dtype),
+                    "dtype": str(p.dtype),
                     "requires_grad": p.tensor.requires_grad,
                     "ties": p.names[1:],
                 }
@@ -135,11 +190,6 @@ class Sharding:
                 parameter.put(None)
 
 
-def split_of(shape: tuple[int, ...], dim: int, ranks: int) -> Split | None:
-    """What has fewer rows than ranks stays whole: DTensor lacks some operators for it."""
-    return Split(shape, dim, ranks) if shape and shape[dim] >= ranks > 1 else None
-
-
 def _refuse_unfit(model: nn.Module, precision: Precision | None, leave: frozenset[str]) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
@@ -152,10 +202,20 @@ def _refuse_unfit(model: nn.Module, precision: Precision | None, leave: frozense
                 "policy makes the inner units."
             )
     for name, tensor in model.named_parameters():
-        if isinstance(tensor, nn.UninitializedParameter):
-            raise UsageError(f"{name} has no shape yet. Run lazy modules once before sharding.")
-        if isinstance(tensor, DTensor) and not leave.intersection(names.ancestors(name)):
-            raise UsageError(f"{name} is already a DTensor. Pass the unsharded model.")
+        if not leave.intersection(names.ancestors(name)):
+            refuse_unfit_parameter(name, tensor)
+
+
+def refuse_unfit_parameter(name: str, tensor: Tensor) -> None:
+    if isinstance(tensor, nn.UninitializedParameter):
+        raise UsageError(f"{name} has no shape yet. Run lazy modules once before sharding.")
+    if operands.owner_of(tensor) or (isinstance(tensor, DTensor) and not layout.home_of(tensor)):
+        raise UsageError(f"{name} is already a DTensor. Pass the unsharded model.")
+    if is_composite(tensor) and tensor.requires_grad:
+        raise UsageError(
+            f"{name} is a {type(tensor).__name__}, which can be sharded only if it is frozen. "
+            "Call requires_grad_(False) on it, and train adapters."
+        )
 
 
 def shardings_in(model: nn.Module) -> list[Sharding]:

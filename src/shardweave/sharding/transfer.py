@@ -17,7 +17,7 @@ def gather(
     fabric: Fabric, parameters: Sequence[Parameter], label: str, *, as_stored: bool = False
 ) -> Pending[list[Tensor]]:
     """The whole parameters in their compute dtypes. The sharded ones travel in one collective."""
-    dtypes = [p.tensor.dtype if as_stored else p.compute_dtype for p in parameters]
+    dtypes = [p.dtype if as_stored else p.compute_dtype for p in parameters]
     parts = [parameter.local.detach() for parameter in parameters]
     sharded = {index: p.split for index, p in enumerate(parameters) if p.split}
     started = collectives.gather(

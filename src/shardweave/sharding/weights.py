@@ -5,12 +5,23 @@ from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardweave.comm.packing import Split
 from shardweave.errors import UsageError, require
 
 _INDEX = "model.safetensors.index.json"
+
+
+def adapters(model: nn.Module) -> set[str]:
+    """The names of the tensors that PEFT has added, which a base model's files cannot have."""
+    return {
+        key
+        for name, layer in model.named_modules()
+        for attribute in getattr(layer, "adapter_layer_names", ())
+        if isinstance(added := getattr(layer, attribute, None), nn.Module)
+        for key in added.state_dict(prefix=f"{name}.{attribute}.")
+    }
 
 
 class WeightFiles:

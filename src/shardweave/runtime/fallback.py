@@ -1,0 +1,80 @@
+"""Why a step runs eagerly, and what becomes of its options then."""
+
+import warnings
+from typing import NamedTuple
+
+from shardweave.errors import CaptureError, ShardweaveWarning
+from shardweave.graph.failures import ChangesState, FirstCall
+from shardweave.runtime.options import Options
+from shardweave.sharding import modules
+from shardweave.sharding.state import Sharding
+from shardweave.wrap import policies
+
+# A step that sets something up more often than this does so at every call.
+_MOST_FIRST_CALLS = 4
+
+
+class Refusal(NamedTuple):
+    reason: str
+    is_lasting: bool = True  # Or else the next step is captured afresh.
+    changes_state: bool = False
+
+    @classmethod
+    def of(cls, error: CaptureError) -> "Refusal":
+        return cls(str(error), not isinstance(error, FirstCall), isinstance(error, ChangesState))
+
+
+class Fallback:
+    def __init__(self, sharding: Sharding, options: Options) -> None:
+        self._sharding, self._options = sharding, options
+        self.lasting: dict[bool, Refusal] = {}  # For training and for evaluation.
+        self.reason = ""  # Of the latest training step that ran eagerly.
+        self._warned: set[str] = set()
+        self._first_calls = 0
+
+    def accept(self, refusal: Refusal, training: bool) -> None:
+        """Prepare to run eagerly, or raise if that cannot do what was asked. All ranks agree."""
+        self._refuse_what_needs_a_graph(refusal, training)
+        self._first_calls += refusal.changes_state and not refusal.is_lasting
+        if refusal.is_lasting or (refusal.changes_state and self._first_calls > _MOST_FIRST_CALLS):
+            self.lasting[training] = refusal
+        if training:
+            self.reason = refusal.reason
+            self._recompute()
+        if refusal.reason not in self._warned:
+            self._warned.add(refusal.reason)
+            what = "It runs" if refusal.is_lasting else "Such a step runs"
+            warnings.warn(
+                f"{refusal.reason} {what} eagerly instead, as under shard().",
+                ShardweaveWarning,
+                stacklevel=5,
+            )
+
+    def _refuse_what_needs_a_graph(self, refusal: Refusal, training: bool) -> None:
+        is_setup = refusal.changes_state and not refusal.is_lasting
+        remedy = "run the model once before parallelize()" if is_setup else "change that line"
+        if self._sharding.fabric.layout.pipeline > 1:
+            raise CaptureError(f"{refusal.reason} A pipeline needs a graph: {remedy}, or use pipeline=1.")
+        if training and self._options.budget:
+            raise CaptureError(
+                f"{refusal.reason} Only a graph can be planned to fit memory_budget: {remedy}, or "
+                "leave the budget out, and save memory with recompute='full' and more micro-batches."
+            )
+        if training and refusal.changes_state and self._recomputed():
+            raise CaptureError(
+                f"{refusal.reason} Recomputing would do that twice: {remedy}, or leave recompute out."
+            )
+
+    def _recomputed(self) -> set[str]:
+        """Eagerly there is no cheap level, so whole blocks are recomputed for that too."""
+        options, model = self._options, self._sharding.model
+        chosen = {name for name, level in options.fixed_levels.items() if level != "none"}
+        if len(options.levels) == 1 and options.levels != ("none",):
+            blocks = list(policies.repeated_blocks(model)) or [n for n, _ in model.named_children()]
+            chosen.update(name for name in blocks or [""] if name not in options.fixed_levels)
+        return chosen
+
+    def _recompute(self) -> None:
+        if (chosen := self._recomputed()) != self._sharding.recomputed_eagerly:
+            self._sharding.recomputed_eagerly = chosen
+            modules.reinstall(self._sharding)

@@ -1,0 +1,55 @@
+"""Activation checkpointing for a module that runs eagerly, which leaves no trace of the rerun."""
+
+import contextlib
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from shardweave import _torch
+
+
+class _State:
+    """What a forward pass may change besides torch's generators, which checkpointing restores."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._slots = [_torch.buffer_slots(each) for each in module.modules()]
+        self._buffers = [dict(slots) for slots in self._slots]
+        self._generators = random.getstate(), np.random.get_state()
+
+    def copy_buffers(self) -> None:
+        for buffers in self._buffers:
+            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+
+    def restore(self) -> None:
+        for slots, buffers in zip(self._slots, self._buffers):
+            slots.update(buffers)
+        random.setstate(self._generators[0])
+        np.random.set_state(self._generators[1])
+
+
+class _AsBefore:
+    """The context of each rerun: the module's state as its first run found it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._before = module, _State(module)
+        self._before.copy_buffers()
+
+    def __enter__(self) -> None:
+        self._now = _State(self._module)
+        self._before.restore()
+        self._before.copy_buffers()  # For a backward that runs twice.
+
+    def __exit__(self, *_: object) -> None:
+        self._now.restore()
+
+
+def recomputed(run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        contexts = contextlib.nullcontext(), _AsBefore(module)
+        kwargs["context_fn"] = lambda: contexts
+    return checkpoint(run, module, *args, use_reentrant=False, **kwargs)
