@@ -80,7 +80,7 @@ def decoder(depth=3, **changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"num_hidden_layers": depth, "num_key_value_heads": 2, "vocab_size": VOCABULARY}
-    config = LlamaConfig(tie_word_embeddings=True, **sizes | _SIZES | changes)
+    config = LlamaConfig(**{"tie_word_embeddings": True} | sizes | _SIZES | changes)
     return LlamaForCausalLM(config), own_loss, _text
 
 

@@ -3,9 +3,12 @@
 import os
 import signal
 import time
+import warnings
 
 import pytest
+import ranks
 import torch
+import torch.distributed as dist
 from models import Stack, features, mean_square
 from ranks import errors_of, on_ranks, rank, run_fresh
 from reference import MODES, Twins, stepper
@@ -13,6 +16,7 @@ from torch import nn
 
 import shardweave as sw
 from shardweave.checkpoint import files
+from shardweave.comm import watchdog
 from shardweave.comm.fabric import Fabric
 from shardweave.runtime.interpreter import Interpreter
 
@@ -192,3 +196,42 @@ def test_a_fault_is_reported_while_connecting(fault):
     error = errors_of(2, open_a_channel_alone, seconds=25, after_failure=0, fault=fault)[0]
     assert error.startswith(f"RankError: Rank 1 {fault}")
     assert "waiting for a connection" in error
+
+
+def run_out_of_data(mode):
+    step = stepper(mode, Stack(1), mean_square, features(2), sw.init(device="cpu"))
+    for _ in range(2 - rank()):
+        step(features(2))
+    dist.barrier()
+
+
+def test_a_rank_in_its_own_barrier_is_named_on_both_sides():
+    mode = "shard" if ranks.backend == "gloo" else "parallelize"
+    for error in errors_of(2, run_out_of_data, seconds=30, mode=mode):
+        assert "rank 1 is in torch.distributed.barrier, which rank 0 has not called" in error
+        assert "(`dist.barrier()`)" in error
+
+
+def wait_for_a_broadcast():
+    model = sw.shard(Stack(1), sw.init(device="cpu"))
+    watchdog._SUSPICIOUS_SECONDS = 1
+    if rank():
+        dist.broadcast(torch.ones(1), 0)
+        return model(features(2)).tolist()
+
+    def relent(message, *_):
+        said.append(str(message))
+        dist.broadcast(torch.ones(1), 0)
+
+    said = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = relent
+        model(features(2)).tolist()
+    return said
+
+
+def test_a_wait_that_may_yet_end_warns_with_both_places():
+    (_, (warning,)), (passed, _) = run_fresh(2, wait_for_a_broadcast, seconds=30)
+    assert passed and "rank 1, which is in torch.distributed.broadcast" in warning
+    assert "waiting for" in warning and "(`dist.broadcast(torch.ones(1), 0)`)" in warning

@@ -297,3 +297,52 @@ def test_a_saved_plan_repeats_exactly():
     close(repeated, gradients, rtol=0, atol=0)
     with pytest.raises(sw.ShardweaveError, match="made for another"):
         planned(models.decoder, plan=plan.to_json())
+
+
+class Counted(Stack):
+    def __init__(self):
+        super().__init__(4)
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        x = super().forward(x + self.count.add_(1))
+        return x + self.count.add_(1)
+
+
+@on_ranks(2)
+def test_a_buffer_that_two_stages_of_one_rank_update_is_refused():
+    with pytest.raises(sw.ShardweaveError, match="The buffer count is updated in one stage"):
+        piped(Counted(), mean_square, features(4), microbatches=2)
+
+
+@on_ranks(2)
+def test_models_take_turns_on_another_path_with_the_other_frozen():
+    def loss_fn(model, x):
+        made = model["first"](x)
+        if model.is_firsts_turn:
+            return mean_square(model["second"], made)
+        return mean_square(model["second"], made.detach()) - mean_square(model["second"], x)
+
+    model = nn.ModuleDict({"first": Stack(2), "second": Stack(2)})
+    model.is_firsts_turn = True
+    twins = piped(model, loss_fn, features(4), microbatches=2)
+    for turn in (True, False):
+        for each in twins.both():
+            each.is_firsts_turn = turn
+            each["first"].requires_grad_(turn)
+            each["second"].requires_grad_(not turn)
+        twins.check()
+
+
+@on_ranks(2)
+def test_gradients_left_in_grad_count_against_the_budget():
+    def planned(budget):
+        return piped(Stack(2, width=64), mean_square, features(2, width=64), 1, memory_budget=budget)
+
+    with pytest.raises(sw.ShardweaveError) as refusal:
+        planned(1000)
+    twins = planned(int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1]))
+    twins.check()
+    with pytest.raises(sw.ShardweaveError, match=r"No plan fits.*zero_grad\(\) first"):
+        twins.step(own_slice(twins.batch, twins.mesh))
+    twins.check()

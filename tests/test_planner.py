@@ -87,6 +87,24 @@ def test_the_checker_misses_no_dropped_operation(plan, data):
         checker.check(with_ops(plan, rank, [*ops[:at], *ops[at + 1 :]]), plan.workload.structure)
 
 
+@pytest.mark.parametrize(
+    ("code", "mutate", "fault"),
+    [
+        ("tie", lambda ops, at: ops[:at] + ops[at + 1 :], "never sums the gradient of tie"),
+        ("tie", lambda ops, at: ops[: at + 1] + ops[at:], "once too often"),
+        ("tie", lambda ops, at: [ops[at], *ops[:at], *ops[at + 1 :]], "across stages before W"),
+        ("free", lambda ops, at: ops[: at + 1] + ops[at:], "which it does not hold"),
+    ],
+)
+def test_the_checker_refuses_a_fault_that_all_ranks_share(code, mutate, fault):
+    workload = workloads.chain([(0.01, 0.01, 0.01)] * 2, tied=True)
+    request = search.Request(2, "1f1b", levels=["none"])
+    program = search.closest(workload, workloads.machine(Layout(2)), request).program
+    ranks = [mutate(list(ops), [op.code for op in ops].index(code)) for ops in program.ranks]
+    with pytest.raises(ShardweaveError, match=fault):
+        checker.check(replace(program, ranks=ranks), workload.structure)
+
+
 def two_stages(name):
     workload = workloads.chain([(0.01, 0.01, 0.01)] * 2)
     return search.closest(

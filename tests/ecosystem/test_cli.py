@@ -1,6 +1,7 @@
 """The command, run as a user would."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -100,9 +101,30 @@ def test_a_kill_a_signal_damage_and_another_layout(finished, tmp_path):
         *command, "--pipeline", 2, "--schedule", "zbv", "--microbatches", 3, "--save-every", 100
     )
     assert f"Skipping the checkpoint of step {step}" in output and "rank-1.bin is damaged" in output
+    assert next(newest.with_name(f"{newest.name}.unloadable-1").rglob("rank-0.bin")).stat().st_size
     resumed = [row["loss"] for row in metrics(tmp_path)]
     assert len(resumed) == STEPS
     assert resumed[: step + 3] == pytest.approx(expected[: step + 3], rel=1e-4)
+
+
+def test_a_run_of_which_no_checkpoint_loads_is_left_as_it_is(finished, tmp_path):
+    def contents():
+        files = [folder / "metrics.jsonl", *folder.glob("checkpoints/*/manifest.json")]
+        return {file: file.read_bytes() for file in files}
+
+    folder = shutil.copytree(finished, tmp_path / "run")
+    for file in folder.glob("checkpoints/*/*/rank-0.bin"):
+        file.write_bytes(b"")
+    before = contents()
+    output = execute(*train(folder, "--steps", STEPS, "--ranks", 1), status=1)
+    assert "No checkpoint of" in output and "rank-0.bin is damaged" in output
+    assert contents() == before
+
+
+def test_a_full_disk_is_named_while_tokens_are_written(tmp_path):
+    limited = ["prlimit", "--fsize=100000", *train(tmp_path / "run")]
+    output = execute(*limited, status=1)
+    assert "Cannot write the tokens: File too large" in output and "Traceback" not in output
 
 
 def test_export_then_lora_in_bf16(finished, tmp_path):

@@ -255,7 +255,9 @@ class Watchdog:
         if fault := diagnosis.divergence(reports, self.rank):
             return fault
         # A host that only its device holds up may still go on to join torch's collective.
-        if not wait.on_device and (fault := diagnosis.deadlock_with_torchs(reports, self.rank)):
+        # Gloo counts sends too, so a report that is a moment old could mislead.
+        is_settled = not wait.on_device and waited > GRACE
+        if is_settled and (fault := diagnosis.deadlock_with_torchs(reports, self.rank)):
             return fault
         if waited > _SUSPICIOUS_SECONDS and wait != self._warned_of:
             if text := diagnosis.suspicion(reports, self.rank):

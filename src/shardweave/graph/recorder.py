@@ -26,6 +26,9 @@ from shardweave.tensors.operands import plain, tensors_in
 from shardweave.tensors.quantized import is_composite
 
 
+_NORMS = (aten.native_layer_norm.default, aten.native_group_norm.default, aten.native_batch_norm.default)
+
+
 @dataclass(eq=False)
 class Cell:
     """One storage, and the value that it holds now."""
@@ -311,4 +314,9 @@ def _run_fake(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             [(left if offsets is None else offsets).shape[0]] if left.dim() == right.dim() else []
         )
         return left.new_empty(*groups, left.shape[-2], right.shape[-1])
-    return op(*args, **kwargs)
+    result = op(*args, **kwargs)
+    if op in _NORMS and args[0].is_cpu and args[0].element_size() == 2:
+        # With fp32 weights the real kernels keep their statistics in fp32, and the fake ones do not.
+        if any(isinstance(each, Tensor) and each.dtype == torch.float32 for each in args[1:]):
+            return result[0], *(statistic.float() for statistic in result[1:])
+    return result

@@ -8,11 +8,11 @@ from itertools import pairwise
 from shardweave.comm.calibration import calibrate
 from shardweave.comm.control import union
 from shardweave.comm.fabric import Fabric
-from shardweave.errors import PlanError, listing
+from shardweave.errors import PlanError
 from shardweave.graph.kernels import Kernels
 from shardweave.graph.variants import Call, Variant
 from shardweave.graph.workloads import estimate, structure_of
-from shardweave.plan import checker, lowering, search
+from shardweave.plan import checker, lowering, restaging, search
 from shardweave.plan.machine import Device
 from shardweave.plan.plan import Plan, saved_decisions
 from shardweave.plan.schedules import Schedule, catalog
@@ -146,13 +146,6 @@ class Planner:
         schedule = options.schedule
         cuts = holders = None
         if first and self.machine.layout.pipeline > 1:
-            before = first.workload.structure.segments
-            if before != agreed.segments:
-                differing = sorted(set(before) ^ set(agreed.segments)) or ["their order"]
-                raise PlanError(
-                    f"This step runs other modules than the example batch did ({listing(differing)}), "
-                    "but the pipeline's stages are fixed. Take the same path in every step."
-                )
             named = {parameter.name: parameter for parameter in self.sharding.parameters}
             holders = [named[pack.parameters[0]].holders for pack in agreed.packs]
             cuts, schedule = (
@@ -161,6 +154,10 @@ class Planner:
             )
             if schedule not in catalog.NAMES:
                 schedule = first.schedule
+            if first.workload.structure.segments != agreed.segments:
+                cuts, placement = restaging.stages(agreed, holders, self.machine.layout.pipeline)
+                if placement != first.schedule.placement:
+                    schedule = restaging.in_waves(placement, microbatches)
         elif options.split_points and self.machine.layout.pipeline > 1:
             cuts = self._cuts(agreed.segments)
         if isinstance(schedule, Schedule):
