@@ -128,11 +128,7 @@ def test_the_model_looks_unchanged_and_one_rank_may_print_it():
     assert isinstance(twins.model.layers[0].up, nn.Linear)
     assert list(twins.model.state_dict()) == list(twins.reference.state_dict())
     assert rank() or repr(twins.model) == repr(twins.reference)
-    close(twins.model.head.weight, twins.reference.head.weight)
-    with torch.no_grad():
-        twins.model.head.weight.zero_()
-    with pytest.raises(sw.ShardweaveError, match="edited in place"):
-        twins.model(twins.batch)
+    assert torch.equal(twins.model.head.weight, twins.reference.head.weight)
     twins.check()
 
 

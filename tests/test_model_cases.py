@@ -117,9 +117,12 @@ def test_precision_with_overrides(mode):
     model, seen = Stack(2), {}
     reference = copy.deepcopy(model)
 
-    def loss_fn(model, batch):
-        block = model.layers[0]
+    def check_dtypes(block, _):
         assert (block.up.weight.dtype, block.norm.weight.dtype) == (torch.bfloat16, torch.float32)
+
+    model.layers[0].register_forward_pre_hook(check_dtypes)
+
+    def loss_fn(model, batch):
         return model(batch).float().square().mean()
 
     precision = sw.Precision(torch.bfloat16, overrides={nn.LayerNorm: sw.Precision()})

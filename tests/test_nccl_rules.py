@@ -193,7 +193,10 @@ def test_copies_are_grouped_by_dtype():
     sw.shard(model, sw.init(device="cpu"), wrap=sw.wrap.by_name([]), precision=precision)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "_foreach_copy_", as_cuda_once_did)
-        close(model[1].weight, expected, rtol=0, atol=0)
+        seen = []
+        model[1].register_forward_pre_hook(lambda module, _: seen.append(module.weight))
+        model(features(2))
+    close(seen, [expected], rtol=0, atol=0)
 
 
 # Traffic between hosts

@@ -306,7 +306,7 @@ def convert_custom_function_arguments(convert: Callable[[Any], Any]) -> None:
     base: Any = torch.autograd.function._SingleLevelFunction
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        is_own = cls.__module__.startswith(("torch.distributed.", "shardweave."))
+        is_own = cls.__module__.startswith(("torch.distributed.", "torch._", "shardweave."))
         return super(base, cls).apply(*(args if is_own else convert(args)), **kwargs)
 
     base.apply = classmethod(apply)

@@ -121,9 +121,14 @@ def test_weights_of_two_dtypes_share_a_gather():
         mesh,
         precision=sw.Precision(torch.bfloat16, overrides={nn.LayerNorm: sw.Precision()}),
     )
-    for name, dtype in [("up", torch.bfloat16), ("norm", torch.float32), ("down", torch.bfloat16)]:
-        ours, expected = (each.layers[0].get_submodule(name).weight for each in (model, reference))
-        close(ours, expected.to(dtype), rtol=0, atol=0)
+    dtypes, seen = {"up": torch.bfloat16, "norm": torch.float32, "down": torch.bfloat16}, {}
+    for name in dtypes:
+        model.layers[0].get_submodule(name).register_forward_pre_hook(
+            lambda module, _, name=name: seen.update({name: module.weight})
+        )
+    model(features(2).to(device()))
+    for name, dtype in dtypes.items():
+        close(seen[name], reference.layers[0].get_submodule(name).weight.to(dtype), rtol=0, atol=0)
 
 
 class Rotary(nn.Module):

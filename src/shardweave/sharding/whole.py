@@ -37,9 +37,9 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
                 counted.append(local if local.element_size() >= 4 else local.float())
     counted = counted or [torch.zeros((), device=fabric.device)]  # Or the norm would be the host's.
     squares = torch.nn.utils.get_total_norm(counted).to(fabric.device, torch.float64).square()
-    norm = (
-        fabric.everyone.all_reduce([squares.view(1)], "gradient norm").wait()[0][0].sqrt().float()
-    )
+    (total,) = fabric.everyone.all_reduce([squares.view(1)], "gradient norm").wait()
+    is_double = any(parameter.dtype == torch.float64 for parameter in known.values())
+    norm = total[0].sqrt().to(torch.float64 if is_double else torch.float32)
     if gradients:
         _torch.scale_each(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm

@@ -156,7 +156,7 @@ class _Stored(_Routed):
         if owner := owner_of(self):
             owner.settle_gradient(keep=True)
         gradient = _torch.gradient_of(self)
-        if gradient is not None and type(gradient) is not type(self):  # Autograd has made it.
+        if gradient is not None and layout.home_of(self) and not layout.home_of(gradient):
             with _torch.plainly():
                 gradient = layout.stored_like(_torch.local_tensor(gradient), self)
             _torch.set_gradient(self, gradient)
@@ -221,7 +221,7 @@ class _Stored(_Routed):
         home: Home = getattr(self, HOME)
         if Call.is_stored(value):
             if shardwise.are_alike(value, self):
-                is_ours = type(value) is type(self)
+                is_ours = type(value) is type(self) and layout.home_of(value)
                 return value if is_ours else layout.stored_like(_torch.local_tensor(value), self)
             value = unsharding.whole(value, layout.home_of(value) or home)
         elif not is_derived(value):
@@ -233,13 +233,22 @@ class _Stored(_Routed):
 class Sharded(_Stored, DTensor):  # type: ignore[misc]
     """A DTensor, of which each rank holds its part."""
 
+    @staticmethod
+    def __tensor_unflatten__(*arguments: Any) -> Tensor:
+        """A compiler must get back the class that it took apart. With no `Home` it is not routed."""
+        tensor: Tensor = DTensor.__tensor_unflatten__(*arguments)
+        tensor.__class__ = Sharded
+        return tensor
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """What autograd computes, such as a sum of two gradients, must be one of us too."""
         result = super().__torch_dispatch__(op, types, args, kwargs)
         home = next(filter(None, map(layout.home_of, tensors_in(args))), None)
-        for tensor in tensors_in(result) if home else ():
-            if type(tensor) is DTensor and unsharding.is_laid_out_as_ours(tensor, home):
+        for tensor in (each for each in tensors_in(result) if type(each) is DTensor):
+            if home is None:
+                tensor.__class__ = Sharded
+            elif unsharding.is_laid_out_as_ours(tensor, home):
                 tensor.__class__ = Sharded
                 setattr(tensor, HOME, home)
         return result
