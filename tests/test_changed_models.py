@@ -21,18 +21,22 @@ every_way = pytest.mark.parametrize(("mode", "pipeline"), [("shard", 1), ("paral
 
 def adapted(model):
     torch.manual_seed(1)
-    return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    return get_peft_model(
+        model, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    )
 
 
 @every_way
 @on_ranks(2)
 def test_whole_tensors_load(mode, pipeline):
-    twins = Twins(mode, Stack(2), mean_square, features(4), sw.init(pipeline=pipeline, device="cpu"))
+    twins = Twins(
+        mode, Stack(2), mean_square, features(4), sw.init(pipeline=pipeline, device="cpu")
+    )
     optimizers = [sgd(model.parameters()) for model in twins.both()]
     for assign in (False, True):
         state = Stack(2).state_dict()
+        twins.reference.load_state_dict(state)  # First, because torch notes `assign` in `state`.
         twins.model.load_state_dict(state, assign=assign)
-        twins.reference.load_state_dict(state)
         twins.check()
         for optimizer in optimizers:
             optimizer.step()
@@ -133,7 +137,9 @@ def test_adapters_added_after_sharding():
 
 @on_ranks(2)
 def test_a_pipeline_refuses_new_parameters_by_name():
-    twins = Twins("parallelize", Stack(2), mean_square, features(4), sw.init(pipeline=2, device="cpu"))
+    twins = Twins(
+        "parallelize", Stack(2), mean_square, features(4), sw.init(pipeline=2, device="cpu")
+    )
     twins.model.layers[1].down = nn.Linear(17, 8)
     with pytest.raises(sw.ShardweaveError, match=r"replaced layers\.1\.down\.weight"):
         twins.check()

@@ -66,7 +66,9 @@ class Session:
     def __init__(self, chance, layout):
         self._chance, self._mesh = chance, sw.init(device="cpu", **layout)
         self._is_pipelined = "pipeline" in layout
-        self._mode = "parallelize" if self._is_pipelined else chance.choice(["shard", "parallelize"])
+        self._mode = (
+            "parallelize" if self._is_pipelined else chance.choice(["shard", "parallelize"])
+        )
         model = Drawn(chance)
         if chance.random() < 0.5:
             adapters = LoraConfig(r=2, target_modules=["up"], init_lora_weights=False)
@@ -80,7 +82,9 @@ class Session:
             options["microbatches"] = chance.randint(1, 3)
             options["recompute"] = chance.choice(["none", "full"])
             options["schedule"] = chance.choice(["1f1b", "zbv"])
-        self._twins = Twins(self._mode, model.double(), loss_fn, self._batch(), self._mesh, **options)
+        self._twins = Twins(
+            self._mode, model.double(), loss_fn, self._batch(), self._mesh, **options
+        )
         self._new_optimizers()
 
     def _batch(self):
@@ -96,7 +100,11 @@ class Session:
         """As an attribute of its module, in whichever of the models this rank holds it."""
         name = self._chance.choice([name for name, _ in self._twins.reference.named_parameters()])
         owner, _, attribute = name.rpartition(".")
-        holders = (m for m in self._twins.both() if name in dict(m.named_parameters(remove_duplicate=False)))
+        holders = (
+            m
+            for m in self._twins.both()
+            if name in dict(m.named_parameters(remove_duplicate=False))
+        )
         return [getattr(model.get_submodule(owner), attribute) for model in holders]
 
     def _backward(self):

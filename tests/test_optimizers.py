@@ -40,7 +40,9 @@ def test_a_pipeline_refuses_sums_over_its_stages():
     with pytest.raises(sw.ShardweaveError, match=r"Call shardweave\.clip_grad_norm_"):
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
     for optimizer in (Prodigy(parameters), torch.optim.LBFGS(parameters)):
-        with pytest.raises(sw.ShardweaveError, match=f"{type(optimizer).__name__} takes its step size"):
+        with pytest.raises(
+            sw.ShardweaveError, match=f"{type(optimizer).__name__} takes its step size"
+        ):
             optimizer.step(lambda: 0.0)
     torch.optim.Adafactor(parameters).step()  # It reads numbers too, but of one tensor at a time.
 

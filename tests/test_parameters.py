@@ -227,7 +227,9 @@ def test_an_edit_that_differs_between_ranks_is_refused(layout):
     weight = weight_of(twins_in(layout).model)
     own = features(8, rank(), 17)
     for edit in (weight.data.add_, lambda x: weight.data[1:].copy_(x[1:])):
-        with pytest.raises(sw.ShardweaveError, match=r"down\.weight is edited with values that differ"):
+        with pytest.raises(
+            sw.ShardweaveError, match=r"down\.weight is edited with values that differ"
+        ):
             edit(own)
 
 

@@ -337,7 +337,9 @@ def test_models_take_turns_on_another_path_with_the_other_frozen():
 @on_ranks(2)
 def test_gradients_left_in_grad_count_against_the_budget():
     def planned(budget):
-        return piped(Stack(2, width=64), mean_square, features(2, width=64), 1, memory_budget=budget)
+        return piped(
+            Stack(2, width=64), mean_square, features(2, width=64), 1, memory_budget=budget
+        )
 
     with pytest.raises(sw.ShardweaveError) as refusal:
         planned(1000)

@@ -45,7 +45,9 @@ def build(kind, seed=0):
 
 
 @pytest.mark.parametrize("kind", ["int8", "nf4", "attributes"])
-@pytest.mark.parametrize(("mode", "pipeline"), [("shard", 1), ("parallelize", 1), ("parallelize", 2)])
+@pytest.mark.parametrize(
+    ("mode", "pipeline"), [("shard", 1), ("parallelize", 1), ("parallelize", 2)]
+)
 @on_ranks(2)
 def test_adapters_train_over_a_sharded_base(kind, mode, pipeline, tmp_path):
     model, reference, batch = build(kind), build(kind), features(4, width=WIDTH)
@@ -62,7 +64,10 @@ def test_adapters_train_over_a_sharded_base(kind, mode, pipeline, tmp_path):
     plain.load_state_dict(sw.full_state_dict(model))
     close(plain(batch), reference(batch))
     sw.save(tmp_path, model)
-    for restore in (lambda m: sw.load(tmp_path, m), lambda m: m.load_state_dict(plain.state_dict())):
+    for restore in (
+        lambda m: sw.load(tmp_path, m),
+        lambda m: m.load_state_dict(plain.state_dict()),
+    ):
         other = sw.shard(build(kind, seed=2), sw.init(device="cpu"))
         restore(other)
         close(copy.deepcopy(other)(batch), reference(batch))

@@ -282,7 +282,11 @@ def test_libraries_are_known_by_what_they_are(tmp_path, monkeypatch):
     installed, project = tmp_path / "anywhere", tmp_path / "project"
     (installed / "some_tool-1.0.dist-info").mkdir(parents=True)
     project.mkdir()
-    for folder, name in ((installed, "some_tool"), (installed, "my_models"), (project, "my_helpers")):
+    for folder, name in (
+        (installed, "some_tool"),
+        (installed, "my_models"),
+        (project, "my_helpers"),
+    ):
         (folder / f"{name}.py").write_text("class Thing: pass")
         monkeypatch.syspath_prepend(folder)
         monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
@@ -346,7 +350,13 @@ class Recurrent(nn.Module):
 
 @on_ranks(2)
 def test_an_lstm_trains():
-    Twins("parallelize", Recurrent(), mean_square, features(4)).train(sgd, steps=2)
+    with eagerly("fused recurrent kernel"):
+        fused = Twins("parallelize", Recurrent(), mean_square, features(4))
+    fused.train(sgd, steps=2)
+    with torch.backends.mkldnn.flags(enabled=False):
+        unrolled = Twins("parallelize", Recurrent(), mean_square, features(4))
+        unrolled.train(sgd, steps=2)
+    assert unrolled.step.is_captured
 
 
 def with_cond(model, x):

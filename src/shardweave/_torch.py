@@ -136,7 +136,7 @@ def wrap_like(local: torch.Tensor, like: torch.Tensor, kind: Any) -> torch.Tenso
     return wrapped
 
 
-def allow_foreach(kinds: Sequence[type]) -> None:
+def allow_foreach(kinds: Sequence[type[torch.Tensor]]) -> None:
     """Let optimizers and clipping choose their `_foreach` paths for these classes."""
     from torch.optim.optimizer import _foreach_supported_types as in_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as in_clipping
@@ -193,6 +193,7 @@ def state_of(tensor: torch.Tensor) -> TensorState:
 
 # A block in which subclasses of Tensor do not see the functions that are called on them.
 plainly: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
+with_torch_function: Callable[[], AbstractContextManager[None]] = torch._C._EnableTorchFunction
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _TENSOR: Any = torch._C.TensorBase
 
@@ -216,9 +217,10 @@ def set_data(tensor: Any, value: Any) -> None:
         tensor._spec, tensor._local_tensor = value._spec, value._local_tensor
 
 
-def gradient_of(tensor: torch.Tensor) -> Any:
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     with plainly():
-        return _TENSOR.grad.__get__(tensor)
+        gradient: torch.Tensor | None = _TENSOR.grad.__get__(tensor)
+    return gradient
 
 
 def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
@@ -226,7 +228,7 @@ def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
         _TENSOR.grad.__set__(tensor, gradient)
 
 
-def is_in_use(tensor: torch.Tensor) -> bool:
+def is_in_use(tensor: Any) -> bool:
     """Whether autograd or a view still refers to the tensor, which could then not be replaced."""
     return bool(tensor._use_count() > 1)
 
@@ -375,6 +377,7 @@ DATA_DEPENDENT = (
     fake_tensor.DynamicOutputShapeException,
 )
 UNTRACEABLE = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+CUDNN_RNN = torch.ops.aten._cudnn_rnn.default
 
 
 def is_fx_tracing() -> bool:

@@ -32,7 +32,9 @@ class Report(NamedTuple):
 
     @classmethod
     def from_data(cls, data: Sequence[Any]) -> "Report":
-        return cls(data[0], data[1] and Wait(*data[1]), data[2], data[3], data[4] and TorchsCall(*data[4]))
+        return cls(
+            data[0], data[1] and Wait(*data[1]), data[2], data[3], data[4] and TorchsCall(*data[4])
+        )
 
     def started(self, channel: str) -> int:
         return self.history[channel][0] if channel in self.history else 0
@@ -99,7 +101,9 @@ def suspicion(reports: Mapping[int, Report], rank: int) -> str | None:
     for other in culprits(reports, rank):
         call = reports[other].torchs_call
         if call or _ahead_in_torchs(reports, rank, other):
-            what = f"is in torch.distributed.{call.function}" if call else "has started a collective"
+            what = (
+                f"is in torch.distributed.{call.function}" if call else "has started a collective"
+            )
             return (
                 f"Ranks may be waiting for each other: rank {rank} waits for rank {other}, which "
                 f"{what} of its own. {_EVERY_RANK}{who_did_what(reports, [rank, other])}"

@@ -38,7 +38,9 @@ def current(frame: FrameType | None) -> TorchsCall | None:
     if is_waiting and function.startswith(_NEED_EVERY_MEMBER):
         group = frame.f_locals.get("group") or dist.group.WORLD
         return TorchsCall(function, _torch.torchs_groups().get(group))
-    inside = (f for f, _ in traceback.walk_stack(frame) if f.f_code.co_filename.startswith(_PACKAGE))
+    inside = (
+        f for f, _ in traceback.walk_stack(frame) if f.f_code.co_filename.startswith(_PACKAGE)
+    )
     names = [each.f_code.co_name for each in inside if each.f_code.co_name != "wrapper"]
     return TorchsCall(names[-1] if names else function, None)
 

@@ -259,11 +259,11 @@ class Watchdog:
         is_settled = not wait.on_device and waited > GRACE
         if is_settled and (fault := diagnosis.deadlock_with_torchs(reports, self.rank)):
             return fault
-        if waited > _SUSPICIOUS_SECONDS and wait != self._warned_of:
-            if text := diagnosis.suspicion(reports, self.rank):
-                self._warned_of = wait
-                with contextlib.suppress(ShardweaveWarning):  # A filter may make it an error.
-                    warnings.warn(text, ShardweaveWarning, stacklevel=1)
+        is_suspicious = waited > _SUSPICIOUS_SECONDS and wait != self._warned_of
+        if is_suspicious and (text := diagnosis.suspicion(reports, self.rank)):
+            self._warned_of = wait
+            with contextlib.suppress(ShardweaveWarning):  # A filter may make it an error.
+                warnings.warn(text, ShardweaveWarning, stacklevel=1)
         if waited <= self.timeout:
             return None
         overdue = f"{self.rank} waited more than {self.timeout:g} s for {wait.label}"

@@ -13,7 +13,9 @@ class _Files(NamedTuple):
 
 
 _VERSION_2 = _Files("", "memory.max", "memory.current", "inactive_file")
-_VERSION_1 = _Files("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+_VERSION_1 = _Files(
+    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+)
 
 
 def free_bytes(system: Path = Path("/")) -> Iterator[int]:

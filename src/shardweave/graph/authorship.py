@@ -41,7 +41,9 @@ def _location(package: str) -> Path | None:
 def _is_standard(package: str) -> bool:
     """A user's own `code.py` or `test` folder may hide one of Python's."""
     folder, standard = _location(package), Path(dis.__file__).parent
-    return package in sys.stdlib_module_names and (folder is None or folder.is_relative_to(standard))
+    return package in sys.stdlib_module_names and (
+        folder is None or folder.is_relative_to(standard)
+    )
 
 
 @functools.cache

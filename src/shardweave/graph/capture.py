@@ -18,7 +18,9 @@ from shardweave.graph.journal import Journal
 from shardweave.graph.tracing import Example, Subject, Trace, trace
 
 
-def capture(subject: Subject, example: Example) -> tuple[Trace, Example, list[torch.optim.Optimizer]]:
+def capture(
+    subject: Subject, example: Example
+) -> tuple[Trace, Example, list[torch.optim.Optimizer]]:
     """The trace, the example as it was traced in the end, and the optimizers that the step reads."""
     with _undone(subject) as (journal, before):
         try:
@@ -95,13 +97,16 @@ def _clear_caches_of_fakes() -> None:
     """`functools.cache` would hand a trace's fake tensors to whoever calls next."""
     kind = type(functools.cache(id))
     for cache in gc.get_referrers(kind):
-        if type(cache) is kind and not str(cache.__module__).startswith(("torch.", "sympy.")):
-            if cache.cache_info().currsize and _holds_fake(cache, depth=4):
-                cache.cache_clear()
+        if type(cache) is not kind or str(cache.__module__).startswith(("torch.", "sympy.")):
+            continue
+        if cache.cache_info().currsize and _holds_fake(cache, depth=4):
+            cache.cache_clear()
 
 
 def _holds_fake(item: Any, depth: int) -> bool:
     members = gc.get_referents(item)
     return any(isinstance(each, _torch.FakeTensor) for each in members) or any(
-        _holds_fake(each, depth - 1) for each in members if depth and type(each) in (dict, tuple, list)
+        _holds_fake(each, depth - 1)
+        for each in members
+        if depth and type(each) in (dict, tuple, list)
     )

@@ -13,7 +13,15 @@ from shardweave.errors import CaptureError, ShardweaveError, user_line
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCHS = os.path.dirname(torch.__file__) + os.sep
-_ABOUT_TRACING = ("fake", "tensor subclass", "data pointer", "meta", "symint", "_tripwire", "dynamo")
+_ABOUT_TRACING = (
+    "fake",
+    "tensor subclass",
+    "data pointer",
+    "meta",
+    "symint",
+    "_tripwire",
+    "dynamo",
+)
 
 
 class ChangesState(CaptureError):
@@ -33,11 +41,17 @@ class Stale(Fatal):
 
 
 def located(
-    kind: type[CaptureError], reason: str, loss_fn: Any, stack: Sequence[traceback.FrameSummary] = ()
+    kind: type[CaptureError],
+    reason: str,
+    loss_fn: Any,
+    stack: Sequence[traceback.FrameSummary] = (),
 ) -> CaptureError:
     """If `stack` has no line of the user's, that of `loss_fn` is named."""
     if code := getattr(loss_fn, "__code__", None):
-        stack = [traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name), *stack]
+        stack = [
+            traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name),
+            *stack,
+        ]
     return kind(f"The step cannot be captured at {user_line(stack)}: {reason}.")
 
 

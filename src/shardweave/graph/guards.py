@@ -120,7 +120,7 @@ class Snapshot:
     def _attributes_of_module(self, module: nn.Module) -> list[tuple[str, Any]]:
         state = vars(module)
         bound = state.get(BINDING)
-        found = [("class", type(module))]
+        found: list[tuple[str, Any]] = [("class", type(module))]
         for key, value in state.items():
             if key[0] == "_" and isinstance(value, dict | set) and not value:
                 if self._journal:  # An unused table of hooks.
@@ -132,11 +132,16 @@ class Snapshot:
                 found.append((key, len(value)))
             elif key != BINDING:
                 found.append((key, value))
-        return found + [(s.__name__, objects.slot_value(s, module)) for s in objects.slots_of(type(module))]
+        return found + [
+            (s.__name__, objects.slot_value(s, module)) for s in objects.slots_of(type(module))
+        ]
 
     def _reachable_from(self, function: types.FunctionType) -> list[tuple[str, Any]]:
         code, scope = function.__code__, function.__globals__
-        found = [("defaults", function.__defaults__), ("keyword defaults", function.__kwdefaults__)]
+        found: list[tuple[str, Any]] = [
+            ("defaults", function.__defaults__),
+            ("keyword defaults", function.__kwdefaults__),
+        ]
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             try:
                 found.append((name, cell.cell_contents))
@@ -151,7 +156,8 @@ class Snapshot:
         modules = [value for _, value in found if type(value) is types.ModuleType] + imported
         scopes = [scope]
         for module in modules:  # It grows, by the modules that are reached through these.
-            if self._authors.is_users(module.__name__) and not any(s is vars(module) for s in scopes):
+            is_new = not any(each is vars(module) for each in scopes)
+            if is_new and self._authors.is_users(module.__name__):
                 scopes.append(vars(module))
                 reached = [(name, scopes[-1][name]) for name in names if name in scopes[-1]]
                 found += reached

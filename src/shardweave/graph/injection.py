@@ -52,7 +52,9 @@ class Injections:
     def weighted(self, gradient: Tensor, in_place: bool = False) -> Tensor:
         if not self._is_injected(gradient):
             return gradient
-        result: Tensor = self._run(aten.mul_.Tensor if in_place else aten.mul.Tensor, gradient, self._weight)
+        result: Tensor = self._run(
+            aten.mul_.Tensor if in_place else aten.mul.Tensor, gradient, self._weight
+        )
         self._weighted.add(self._ref(result).value)
         return result
 

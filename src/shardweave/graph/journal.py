@@ -34,7 +34,9 @@ class _Tripwire:
             if threading.get_ident() != thread:
                 return real
             kind = type(real).__name__
-            tripped.append(ChangesState(f"it uses `{name}`, a {kind} whose state cannot be watched"))
+            tripped.append(
+                ChangesState(f"it uses `{name}`, a {kind} whose state cannot be watched")
+            )
             raise tripped[-1]
 
         vars(self)["_use"] = use
@@ -231,7 +233,7 @@ def _entry(table: dict[Any, Any], key: Any) -> Accessors:
     return lambda: dict.get(table, key, MISSING), put
 
 
-def _item(items: list[Any], index: int) -> Accessors:
+def _item(items: Any, index: int) -> Accessors:
     return (
         lambda: items[index] if index < len(items) else MISSING,
         lambda value: items.__setitem__(index, value),

@@ -13,13 +13,15 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+Found = TypeVar("Found")
 
 
 class Kind(enum.Enum):
@@ -72,12 +74,17 @@ _MACHINERY = (
 _IMMUTABLE_TYPE = 1 << 8
 
 
+def _by_class(function: Callable[[type], Found]) -> Callable[[type], Found]:
+    """`functools.cache`, whose own annotations take no class for hashable."""
+    return functools.cache(function)
+
+
 def _is_in(kind: type, modules: tuple[str, ...]) -> bool:
     name = str(kind.__module__)
     return any(name == m or name.startswith(m if m[-1] == "_" else f"{m}.") for m in modules)
 
 
-@functools.cache
+@_by_class
 def kind_of(kind: type) -> Kind:
     for bases, found in _BY_BASE:
         if issubclass(kind, bases):
@@ -110,7 +117,7 @@ def is_output(item: Any) -> bool:
     return isinstance(item, io.IOBase) and (item.closed or not item.readable())
 
 
-@functools.cache
+@_by_class
 def slots_of(kind: type) -> tuple[types.MemberDescriptorType, ...]:
     """Inherited and private ones too."""
     return tuple(

@@ -25,8 +25,12 @@ from shardweave.sharding.state import Sharding
 from shardweave.tensors.operands import plain, tensors_in
 from shardweave.tensors.quantized import is_composite
 
-
-_NORMS = (aten.native_layer_norm.default, aten.native_group_norm.default, aten.native_batch_norm.default)
+_NORMS = (
+    aten.native_layer_norm.default,
+    aten.native_group_norm.default,
+    aten.native_batch_norm.default,
+)
+_FUSED_RNNS = {aten.mkldnn_rnn_layer.default: "mkldnn", _torch.CUDNN_RNN: "cudnn"}
 
 
 @dataclass(eq=False)
@@ -120,7 +124,9 @@ class Recorder(_torch.TorchDispatchMode):
         return fake
 
     def _own(self, tensor: Tensor, value: Value) -> Cell:
-        cell = self._cells[_torch.storage_key(tensor)] = Cell(value, value, tensor.untyped_storage())
+        cell = self._cells[_torch.storage_key(tensor)] = Cell(
+            value, value, tensor.untyped_storage()
+        )
         self._known[id(tensor)] = tensor, cell, ()
         return cell
 
@@ -196,6 +202,11 @@ class Recorder(_torch.TorchDispatchMode):
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "c10d" in op.namespace:
             raise CaptureError("it calls a collective itself")
+        if library := _FUSED_RNNS.get(op):
+            raise CaptureError(
+                "its fused recurrent kernel keeps a workspace of unknown size "
+                f"(torch.backends.{library}.enabled = False unrolls it)"
+            )
         if torch.Tag.inplace_view in op.tags:
             return self._view_in_place(op, args, kwargs)
         schema = _torch.schema(op)
@@ -315,8 +326,8 @@ def _run_fake(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         )
         return left.new_empty(*groups, left.shape[-2], right.shape[-1])
     result = op(*args, **kwargs)
-    if op in _NORMS and args[0].is_cpu and args[0].element_size() == 2:
+    is_half_norm = op in _NORMS and args[0].is_cpu and args[0].element_size() == 2
+    if is_half_norm and any(each.dtype == torch.float32 for each in tensors_in(args[1:])):
         # With fp32 weights the real kernels keep their statistics in fp32, and the fake ones do not.
-        if any(isinstance(each, Tensor) and each.dtype == torch.float32 for each in args[1:]):
-            return result[0], *(statistic.float() for statistic in result[1:])
+        return result[0], *(statistic.float() for statistic in result[1:])
     return result

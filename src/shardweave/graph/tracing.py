@@ -24,6 +24,7 @@ from shardweave.graph.journal import Journal
 from shardweave.graph.recorder import Recorder
 from shardweave.sharding.parameter import Parameter
 from shardweave.sharding.state import Buffer, Sharding
+from shardweave.tensors import kinds
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -58,7 +59,9 @@ class Example(NamedTuple):
     given: Sequence[Tensor]  # Its share, the tensors of `data`, then those in Python state.
     training: bool
     varying: Mapping[tuple[int, int], str]  # The symbol of each (position, dimension) not baked in.
-    ones: Set[int] | None  # The positions that hold only ones. With None, attention stays as written.
+    ones: (
+        Set[int] | None
+    )  # The positions that hold only ones. With None, attention stays as written.
 
 
 class Trace(NamedTuple):
@@ -105,7 +108,9 @@ def trace(subject: Subject, example: Example, journal: Journal) -> Trace:
     """The graph of one micro-batch. Any failure leaves as an error that names the user's line."""
     with subject.sharding.fabric.hardware.keeping_random_state():
         recorder, inputs, sizes = _start(subject, example)
-        attention = PlainAttention(recorder, subject.sharding.fabric.hardware, example.ones or set())
+        attention = PlainAttention(
+            recorder, subject.sharding.fabric.hardware, example.ones or set()
+        )
         try:
             with journal.guarding():
                 graph = _record(subject, example, recorder, inputs, attention)
@@ -155,6 +160,8 @@ def _record(
 ) -> Graph:
     fabric, training = subject.sharding.fabric, example.training
     with (
+        # Dynamo would give up, for good, on any compiled function that it met in here.
+        torch.compiler.set_stance("force_eager"),
         torch.inference_mode(False),
         torch.set_grad_enabled(training),
         _standing_in(subject, recorder) as stand_ins,
@@ -222,6 +229,7 @@ class _StandIns:
         for buffer in sharding.buffers:
             meta = Meta.of(buffer.tensor)._replace(device=device)
             self._buffers[buffer] = recorder.add_input(meta, buffer)
+            vars(self._buffers[buffer]).update(kinds.own_attributes(buffer.tensor))
             buffer.put(self._buffers[buffer])
 
     def _accumulate(self, parameter: Parameter, gradients: Sequence[Tensor | None]) -> tuple[None]:

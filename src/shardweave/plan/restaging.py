@@ -19,7 +19,9 @@ def stages(
             allowed[task.segment] &= set(owners)
     remedy = "Pass an example batch that takes this path, or use pipeline=1."
     if torn := [name for name, choice in zip(structure.segments, allowed) if not choice]:
-        raise PlanError(f"In this step {listing(torn)} needs parameters of several stages. {remedy}")
+        raise PlanError(
+            f"In this step {listing(torn)} needs parameters of several stages. {remedy}"
+        )
     rank_of = [min(allowed[0])]
     for choice in allowed[1:]:
         rank_of.append(rank_of[-1] if rank_of[-1] in choice else min(choice))
@@ -45,5 +47,7 @@ def in_waves(placement: Sequence[int], microbatches: int) -> Schedule:
             timed.append((back, microbatch, 0, Action("B", stage, microbatch)))
             timed.append((back, microbatch, 1, Action("W", stage, microbatch)))
     actions = [action for *_, action in sorted(timed)]
-    rows = [[a for a in actions if placement[a.stage] == rank] for rank in range(max(placement) + 1)]
+    rows = [
+        [a for a in actions if placement[a.stage] == rank] for rank in range(max(placement) + 1)
+    ]
     return Schedule(rows, "waves")

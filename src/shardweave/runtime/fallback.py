@@ -54,7 +54,9 @@ class Fallback:
         is_setup = refusal.changes_state and not refusal.is_lasting
         remedy = "run the model once before parallelize()" if is_setup else "change that line"
         if self._sharding.fabric.layout.pipeline > 1:
-            raise CaptureError(f"{refusal.reason} A pipeline needs a graph: {remedy}, or use pipeline=1.")
+            raise CaptureError(
+                f"{refusal.reason} A pipeline needs a graph: {remedy}, or use pipeline=1."
+            )
         if training and self._options.budget:
             raise CaptureError(
                 f"{refusal.reason} Only a graph can be planned to fit memory_budget: {remedy}, or "

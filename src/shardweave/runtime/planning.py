@@ -232,7 +232,9 @@ class Planner:
         self.fabric.control.agree(
             _OCCASION, {"the plan": [list(map(str, ops)) for ops in program.ranks]}
         )
-        for buffer, rank in buffer_writers(regions_of(variant, plan.choices.levels), program).items():
+        for buffer, rank in buffer_writers(
+            regions_of(variant, plan.choices.levels), program
+        ).items():
             buffer.holder = rank
 
 

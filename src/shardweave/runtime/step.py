@@ -83,7 +83,9 @@ class Step:
     def plan(self) -> Plan:
         """The plan of the latest training step."""
         if self._latest is None:
-            raise UsageError(f"There is no plan, because steps run eagerly. {self._fallback.reason}")
+            raise UsageError(
+                f"There is no plan, because steps run eagerly. {self._fallback.reason}"
+            )
         return self._latest
 
     def __call__(
@@ -219,7 +221,8 @@ class Step:
         pipelined = self._fabric.layout.pipeline > 1
         calls: list[Call] = []
         toggled = self._toggled() if pipelined and step else {}
-        refusal, failure = self._fallback.lasting.get(training), None
+        refusal = self._fallback.lasting.get(training)
+        failure: Exception | None = None
         try:
             with watchdog.doing("capturing a step"):
                 calls = [] if refusal or toggled else self._variants.resolve(parts, training, step)

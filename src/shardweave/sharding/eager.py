@@ -89,7 +89,9 @@ class Engine:
 
     def _begin_pass(self, module: str, rows: int | None, stack: contextlib.ExitStack) -> None:
         if torch.is_grad_enabled() and _torch.saved_tensor_hooks_are_free():
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(leases.pack, leases.unpack))
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(leases.pack, leases.unpack)
+            )
         if _torch.in_backward():  # Activation checkpointing is running a block again.
             return
         if not _torch.is_checkpointing():

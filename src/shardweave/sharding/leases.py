@@ -133,7 +133,9 @@ class _Reduce(torch.autograd.Function):
         use.terms = gradients if torch.is_grad_enabled() else ()
         synchronize = use.synchronize and reductions.synchronize
         with _torch.plainly():
-            plain = [None if each is None else _torch.plain_alias(each.to_dense()) for each in gradients]
+            plain = [
+                None if each is None else _torch.plain_alias(each.to_dense()) for each in gradients
+            ]
         use.reduction = reductions.start(use.lease.unit.name, use.parameters, plain, synchronize)
         return None, None, None
 

@@ -72,6 +72,7 @@ def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None
         if isinstance(held, Parameter):
             held.store(value if sharding.holds(held) else None, fabric, is_late=is_late)
         elif value is not None:
+            vars(value).update(vars(held.tensor))
             held.put(value)
     sharding.stored, sharding.census = True, Census(sharding.model)
 

@@ -88,7 +88,9 @@ def install(sharding: Sharding, engine: Engine | None = None) -> None:
 
 
 def _outermost_callable(chosen: set[str], modules: Mapping[str, nn.Module]) -> list[str]:
-    runnable = {n for n in chosen & modules.keys() if type(modules[n]).forward is not nn.Module.forward}
+    runnable = {
+        n for n in chosen & modules.keys() if type(modules[n]).forward is not nn.Module.forward
+    }
     return [name for name in runnable if runnable.isdisjoint(names.ancestors(name)[1:])]
 
 
@@ -137,7 +139,9 @@ def _read(module: nn.Module, attribute: str) -> Any:
     bound: Binding | None = getattr(module, BINDING, None)
     slots = _torch.parameter_slots(module)
     if attribute not in slots or bound is None or attribute not in bound.places:
-        return vars(module)[attribute] if attribute in vars(module) else module.__getattr__(attribute)
+        return (
+            vars(module)[attribute] if attribute in vars(module) else module.__getattr__(attribute)
+        )
     value = slots[attribute]
     if torch.compiler.is_dynamo_compiling():
         return traced.read(value, bound.routes[attribute])

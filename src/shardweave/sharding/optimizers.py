@@ -95,9 +95,10 @@ def _shard_whole_state(state: dict[str, Any], parameter: Tensor, home: layout.Ho
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     """An optimizer that reads numbers and then sets its own options has summed over parameters."""
     before = _stepping.pop(optimizer, None)
-    if before and before.numbers_read != stages.numbers_read:
-        if before.settings != _settings(optimizer):
-            raise _sums_over_stages(optimizer)
+    if before is None or before.numbers_read == stages.numbers_read:
+        return
+    if before.settings != _settings(optimizer):
+        raise _sums_over_stages(optimizer)
 
 
 def _sums_over_stages(optimizer: Optimizer) -> UsageError:

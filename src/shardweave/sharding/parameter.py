@@ -108,16 +108,18 @@ class Parameter:
 
     def attributes_for(self, tensor: Tensor) -> dict[str, Any]:
         """The user's attributes of the parameter, with its methods bound to `tensor`."""
-        found = {} if self.encoding else kinds.own_attributes(self.tensor)
+        if self.encoding:
+            return {}
+        found = kinds.own_attributes(self.tensor)
         for name, value in found.items():
             if inspect.ismethod(value) and value.__self__ is self.tensor:
                 found[name] = types.MethodType(value.__func__, tensor)
-        return found
+        return _subclass_members(self.tensor, tensor) | found
 
     def store(self, local: Tensor | None, fabric: Fabric, *, is_late: bool = False) -> None:
         """Become this rank's shard, or with None leave the model.
 
-        One that `is_late` has joined a model that was already sharded.
+        One that `is_late` has joined a model that was already sharded, so an optimizer may hold it.
         """
         old = self.tensor
         if local is None:
@@ -125,20 +127,27 @@ class Parameter:
             new = nn.Parameter(meta, old.requires_grad)
         else:
             new = kinds.as_parameter(self._laid_out(local, fabric), old.requires_grad)
-        if not self.encoding:
-            vars(new).update(_subclass_members(old, new) | self.attributes_for(new))
+        if is_late and type(old) is type(new):  # It was made from another sharded parameter.
+            _torch.set_data(old, new)
+            setattr(old, layout.HOME, layout.home_of(new))
+        else:
+            self._replace_tensor(new, is_late)
+        operands.owners[id(self.tensor)] = self
+        self.put(None if local is None else self.tensor)
+
+    def _replace_tensor(self, new: nn.Parameter, is_late: bool) -> None:
+        old = self.tensor
+        vars(new).update(self.attributes_for(new))
         before, after = _torch.gradient_hooks(old)
         for hook in before:
             new.register_hook(hook)
         for hook in after:
             new.register_post_accumulate_grad_hook(hook)
-        if is_late and type(old) is nn.Parameter:
+        if is_late and not _torch.is_wrapper_subclass(old):
             superseded.supersede(old, new)
         else:
             optimizers.retire(old, self.name)
         self.tensor = new
-        operands.owners[id(new)] = self
-        self.put(None if local is None else new)
 
     def _laid_out(self, local: Tensor, fabric: Fabric) -> Tensor:
         home = layout.Home(fabric, self.name, self.precision.param, self.encoding)

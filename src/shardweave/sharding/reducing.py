@@ -76,6 +76,7 @@ class Reductions:
             total = self._unreduced.pop(parameter, None)
             if gradient is not None:
                 if collector:
+                    assert collector.weight is not None
                     gradient = gradient.to(parameter.reduce_dtype) * collector.weight
                 if total is not None:
                     gradient = total.add_(gradient)

@@ -112,7 +112,9 @@ class Sharding:
 
     def left_alone(self) -> frozenset[str]:
         """The modules that another library has sharded, or that are a sharded model of their own."""
-        bindings = ((name, vars(module).get(BINDING)) for name, module in self.model.named_modules())
+        bindings = (
+            (name, vars(module).get(BINDING)) for name, module in self.model.named_modules()
+        )
         return self.leave | {name for name, b in bindings if b and b.sharding is not self}
 
     def changes(self) -> list[str]:

@@ -52,7 +52,9 @@ def collected(model: nn.Module, rank0_only: bool) -> dict[str, Any]:
                     pipeline = fabric.across("data", range(fabric.layout.pipeline))
                     pipeline.broadcast(tensor, holder, f"whole {parameter.name}").wait()
                     if keep:
-                        wholes[id(parameter.tensor)] = parameter.decoded(tensor.to("cpu", copy=True))
+                        wholes[id(parameter.tensor)] = parameter.decoded(
+                            tensor.to("cpu", copy=True)
+                        )
         for buffer in sharding.buffers:
             if id(buffer.tensor) in wanted:
                 wholes[id(buffer.tensor)] = _savers_copy(
@@ -82,7 +84,7 @@ def methods(original: Any, refresh: Callable[[nn.Module], list[Sharding]]) -> di
     def _load_from_state_dict(
         self: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
-        bound = vars(self).get(BINDING)
+        bound: Any = vars(self).get(BINDING)
         for attribute, (unit, index) in bound.places.items() if bound else ():
             parameter, key = unit.parameters[index], prefix + attribute
             if not bound.sharding.holds(parameter):
@@ -127,7 +129,9 @@ def _save_whole(
     only_the_first = control.share("saving the model", writes)[1:].count(True) == 0
     whole = collected(model, only_the_first)
     if given is not None and whole:
-        whole = {key: whole[key] if layout.home_of(value) else value for key, value in given.items()}
+        whole = {
+            key: whole[key] if layout.home_of(value) else value for key, value in given.items()
+        }
     arguments = dict(zip(list(call.signature.parameters), call.args)) | call.kwargs
     del arguments[next(iter(call.signature.parameters))]
     result = None

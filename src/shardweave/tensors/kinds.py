@@ -78,9 +78,8 @@ def _run(call: Call) -> Any:
         is_pinned_read = call.is_pinned and call.target is None and call.name != "detach"
         if not is_pinned_read and (result := shardwise.run(call)) is not NotImplemented:
             return result
-    elif call.stored and shardwise.stays_sharded(call):
-        if not any(owner.is_managed for owner in call.owners):
-            return call.function(*call.args, **call.kwargs)
+    elif shardwise.stays_sharded(call) and not any(owner.is_managed for owner in call.owners):
+        return call.function(*call.args, **call.kwargs)
     return unsharding.run(call)
 
 
@@ -129,7 +128,7 @@ class Unsharded(_Routed):
 
     to_local = full_tensor
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.full_tensor())
 
     def __format__(self, spec: str) -> str:
@@ -188,7 +187,7 @@ class _Stored(_Routed):
         if _torch.is_capturing() and (stand_in := _substitute(self)) is not None:
             return stand_in.register_hook(hook)
         with _torch.plainly():
-            return Tensor.register_hook(self, laid_out)
+            return Tensor.register_hook(self, laid_out)  # type: ignore[no-untyped-call]
 
     @property
     def data(self) -> Tensor:
@@ -230,7 +229,7 @@ class _Stored(_Routed):
         return layout.stored_like(part.clone(memory_format=torch.contiguous_format), self)
 
 
-class Sharded(_Stored, DTensor):  # type: ignore[misc]
+class Sharded(_Stored, DTensor):
     """A DTensor, of which each rank holds its part."""
 
     @staticmethod
@@ -241,9 +240,9 @@ class Sharded(_Stored, DTensor):  # type: ignore[misc]
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """What autograd computes, such as a sum of two gradients, must be one of us too."""
-        result = super().__torch_dispatch__(op, types, args, kwargs)
+        result = super().__torch_dispatch__(op, types, args, kwargs)  # type: ignore[no-untyped-call]
         home = next(filter(None, map(layout.home_of, tensors_in(args))), None)
         for tensor in (each for each in tensors_in(result) if type(each) is DTensor):
             if home is None:
@@ -261,7 +260,7 @@ class Replicated(_Stored):
     def _local_tensor(self) -> Tensor:
         return _torch.plain_alias(self)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self._local_tensor)
 
 

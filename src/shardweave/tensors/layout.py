@@ -145,6 +145,5 @@ def _fingerprint(value: Tensor) -> list[tuple[float, float]]:
 
 def _are_close(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> bool:
     return len(ours) == len(theirs) and all(
-        math.isclose(a, b, abs_tol=_SAME_WITHIN * scale)
-        for (a, scale), (b, _) in zip(ours, theirs)
+        math.isclose(a, b, abs_tol=_SAME_WITHIN * scale) for (a, scale), (b, _) in zip(ours, theirs)
     )

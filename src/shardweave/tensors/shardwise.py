@@ -70,11 +70,15 @@ def run(call: Call) -> Any:
 
 def _copy_bytes(call: Call) -> Any:
     """The bytes of a quantised tensor may be moved, but are no numbers to compute with."""
-    if call.name in _COPIES or (call.name == "copy_" and are_alike(*call.args[:2])):
+    if call.name in _COPIES or (call.name == "copy_" and _are_bytes(*call.args[:2])):
         result = _pointwise(call)
         if result is NotImplemented or result.dtype == torch.uint8:
             return result
     return NotImplemented
+
+
+def _are_bytes(*tensors: Tensor) -> bool:
+    return all(t.dtype == torch.uint8 and t.shape == tensors[0].shape for t in tensors)
 
 
 def _pointwise(call: Call) -> Any:
@@ -146,14 +150,18 @@ def _norms(call: Call) -> Any:
         rows = _from_every_shard(torch.stack([norms[at] for at in split]), call.home)
         for at, total in zip(split, torch.linalg.vector_norm(rows, order, dim=0)):
             norms[at] = total
-    results = [call.derived(n.to(t.real.dtype if t.is_complex() else t.dtype, copy=True))
-               for n, t in zip(norms, tensors)]
+    results = [
+        call.derived(n.to(t.real.dtype if t.is_complex() else t.dtype, copy=True))
+        for n, t in zip(norms, tensors)
+    ]
     return results if is_listed else results[0]
 
 
 def _order_of_full_norm(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float | None:
     """None unless the call asks for one positive vector norm over all dimensions."""
-    options = {key: value for key, value in kwargs.items() if value is not None and value is not False}
+    options = {
+        key: value for key, value in kwargs.items() if value is not None and value is not False
+    }
     order = args[0] if args else options.pop("ord", None) or options.pop("p", None)
     if options or len(args) > 1 or 0 in (kwargs.get("ord"), kwargs.get("p")):
         return None

@@ -1,5 +1,6 @@
 """Runs any torch function on whole tensors, and carries what it edits back into the shards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +57,9 @@ def _averaged(whole: Tensor, like: Tensor, home: Home) -> Tensor:
     data, label = home.fabric.data, f"the gradient of {home.name}"
     with _torch.plainly():
         with layout.aside():
-            (total,) = collectives.all_reduce(data, [whole], [whole.shape], whole.dtype, label).wait()
+            (total,) = collectives.all_reduce(
+                data, [whole], [whole.shape], whole.dtype, label
+            ).wait()
             mean = layout.stored_like(layout.own_part(total, like, home) / data.size, like)
         linked: Tensor = Averaged.apply(whole, [mean], home)  # type: ignore[no-untyped-call]
         return linked
@@ -151,9 +154,8 @@ def run(call: Call) -> Any:
             return value.to(home.compute_dtype)
         return value
 
-    if call.home.encoding and call.function is getattr(Tensor, call.name, None):
-        call.function = getattr(type(operand(call.args[0])), call.name)  # It may have its own.
-    result = call.with_tensors(operand)
+    is_quantised = any(origin.home.encoding for origin in origins)
+    result = _run_on_quantised(call, operand) if is_quantised else call.with_tensors(operand)
     for origin in origins:
         if origin.is_edited:
             layout.require_same(foreign, origin.home)
@@ -163,6 +165,20 @@ def run(call: Call) -> Any:
         if is_mixed and _ORIGIN not in vars(tensor):
             tensor.__class__ = Tensor
     return _marked(result, call, origins)
+
+
+def _run_on_quantised(call: Call, operand: Callable[[Tensor], Tensor]) -> Any:
+    """A quantised tensor's class has methods and a `__torch_function__` of its own."""
+    if call.function is getattr(Tensor, call.name, None):
+        call.function = getattr(type(operand(call.args[0])), call.name)
+
+    def unrouted(tensor: Tensor) -> Tensor:
+        with _torch.plainly():
+            value = operand(tensor)
+            return value.as_subclass(Tensor) if is_derived(value) else value
+
+    with _torch.with_torch_function():
+        return call.with_tensors(unrouted)
 
 
 def _marked(result: Any, call: Call, origins: list[_Origin]) -> Any:
