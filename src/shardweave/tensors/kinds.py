@@ -128,7 +128,7 @@ class Unsharded(_Routed):
 
     to_local = full_tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.full_tensor())
 
     def __format__(self, spec: str) -> str:
@@ -260,7 +260,7 @@ class Replicated(_Stored):
     def _local_tensor(self) -> Tensor:
         return _torch.plain_alias(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._local_tensor)
 
 
