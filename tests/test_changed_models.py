@@ -1,5 +1,6 @@
 """Loading, saving, merging and surgery on a model that is already sharded."""
 
+import contextlib
 import copy
 
 import models
@@ -81,6 +82,16 @@ def copy_a_weight(model):
     model.layers[1].up.weight = nn.Parameter(model.layers[0].up.weight.detach().clone())
 
 
+def mask_a_weight(model):
+    prune.l1_unstructured(model.layers[0].down, "weight", 0.5)
+
+
+def reading_a_sharded_buffer(mode, does_read):
+    if does_read and mode == "parallelize":
+        return pytest.warns(sw.ShardweaveWarning, match="reads a sharded tensor.*runs eagerly")
+    return contextlib.nullcontext()
+
+
 SURGERY = [
     lambda model: setattr(model.layers[1], "down", nn.Linear(17, 8)),
     lambda model: setattr(model.layers[0].up, "weight", nn.Parameter(torch.randn(17, 8))),
@@ -90,9 +101,11 @@ SURGERY = [
     lambda model: setattr(model.layers[0], "dropout", nn.Tanh()),
     tie,
     copy_a_weight,
-    lambda model: prune.l1_unstructured(model.layers[0].down, "weight", 0.5),
+    mask_a_weight,
     lambda model: prune.remove(model.layers[0].down, "weight"),
     lambda model: parametrizations.weight_norm(model.layers[1].down),
+    lambda model: model.register_buffer("seen", torch.ones(2)),
+    lambda model: delattr(model, "seen"),
 ]
 
 
@@ -104,9 +117,41 @@ def test_parameters_gained_lost_and_replaced_are_adopted(mode):
         for model in twins.both():
             torch.manual_seed(number)
             operate(model)
-        twins.train(sgd, steps=1, rtol=1e-4, atol=1e-5)  # Its optimizers predate the adoption.
+        with reading_a_sharded_buffer(mode, operate is mask_a_weight):
+            twins.train(sgd, steps=1, rtol=1e-4, atol=1e-5)  # Its optimizers predate the adoption.
         for parameter in twins.model.parameters():
             assert len(parameter.to_local()) < len(parameter), number
+
+
+class Masked(Stack):
+    def __init__(self):
+        super().__init__(2)
+        self.register_buffer("mask", torch.ones(17, 8))
+
+    def forward(self, x):
+        return super().forward(x) * (x @ self.mask.T).mean(-1, keepdim=True)
+
+
+@both_ways
+@pytest.mark.parametrize("is_split", [True, False])
+@on_ranks(2)
+def test_a_buffer_may_be_made_from_a_sharded_weight(mode, is_split, tmp_path):
+    twins = Twins(mode, Masked(), mean_square, features(4))
+    twins.check()
+    for model in twins.both():
+        weight = model.layers[0].up.weight.detach()
+        made = weight.clone() if is_split else weight.cumsum(0)
+        model.mask = made
+        model.layers[1].register_buffer("average", made * 2)
+    with reading_a_sharded_buffer(mode, is_split):
+        twins.train(sgd, steps=2)
+    alone = sw.full_state_dict(twins.model, rank0_only=True)
+    close(alone, {} if rank() else dict(twins.reference.state_dict()))
+    sw.save(tmp_path / "saved", twins.model)
+    for buffer in twins.model.buffers():
+        buffer.zero_()
+    sw.load(tmp_path / "saved", twins.model)
+    twins.check_state()
 
 
 @both_ways

@@ -24,7 +24,7 @@ from shardweave.graph.journal import Journal
 from shardweave.graph.recorder import Recorder
 from shardweave.sharding.parameter import Parameter
 from shardweave.sharding.state import Buffer, Sharding
-from shardweave.tensors import kinds
+from shardweave.tensors import kinds, operands
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -227,6 +227,8 @@ class _StandIns:
                 self._accumulators.append(node)
             parameter.put(_torch.as_parameter(fake))
         for buffer in sharding.buffers:
+            if operands.Call.is_stored(buffer.tensor):  # No graph can read it.
+                continue
             meta = Meta.of(buffer.tensor)._replace(device=device)
             self._buffers[buffer] = recorder.add_input(meta, buffer)
             vars(self._buffers[buffer]).update(kinds.own_attributes(buffer.tensor))

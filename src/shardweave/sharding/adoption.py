@@ -23,7 +23,7 @@ def is_needed(sharding: Sharding) -> bool:
             "are fixed. Change the model before parallelize(), or load full_state_dict(model) into "
             "an unsharded copy and change that."
         )
-    if not changed and not sharding.census.is_void:  # Only modules without parameters differ.
+    if not changed and not sharding.census.is_void:  # Only buffers or bare modules differ.
         sharding.survey_buffers()
         return False
     return True

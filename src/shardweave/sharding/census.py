@@ -1,4 +1,4 @@
-"""Notices, in microseconds, that a model's modules or parameters are no longer those that it had."""
+"""Notices, in microseconds, that a model's members are no longer those that it had."""
 
 import operator
 from itertools import chain
@@ -10,21 +10,27 @@ from shardweave import _torch
 
 
 class Census:
+    """Modules and parameters count by name and identity. Buffers are reassigned, so only by name."""
+
     def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
         self._tables: list[dict[str, Any]] = [
-            table
-            for module in model.modules()
-            for table in (_torch.module_slots(module), _torch.parameter_slots(module))
+            *map(_torch.module_slots, modules),
+            *map(_torch.parameter_slots, modules),
         ]
-        self._members = self._current()
+        self._named = [*self._tables, *map(_torch.buffer_slots, modules)]
+        self._names, self._members = self._current_names(), self._current_members()
         self.is_void = False  # Set by a change that leaves every object in its place.
 
-    def _current(self) -> list[Any]:
+    def _current_names(self) -> list[str]:
+        return list(chain.from_iterable(self._named))
+
+    def _current_members(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._tables)))
 
     def holds(self) -> bool:
-        current = self._current()
-        is_same = len(current) == len(self._members) and all(
-            map(operator.is_, current, self._members)
+        return (
+            not self.is_void
+            and self._current_names() == self._names
+            and all(map(operator.is_, self._current_members(), self._members))
         )
-        return is_same and not self.is_void

@@ -13,7 +13,7 @@ from shardweave import _torch
 from shardweave.comm.fabric import Fabric
 from shardweave.sharding import transfer
 from shardweave.sharding.state import BINDING, Sharding, shardings_in
-from shardweave.tensors import kinds, layout
+from shardweave.tensors import kinds, layout, operands
 from shardweave.tensors.quantized import is_composite
 
 
@@ -58,9 +58,12 @@ def collected(model: nn.Module, rank0_only: bool) -> dict[str, Any]:
         for buffer in sharding.buffers:
             if id(buffer.tensor) in wanted:
                 wholes[id(buffer.tensor)] = _savers_copy(
-                    fabric, buffer.tensor, buffer.holder, buffer.name
+                    fabric, _whole(buffer.tensor), buffer.holder, buffer.name
                 )
         fabric.require_sound("collecting the full state dict")
+    for value in state.values():
+        if id(value) not in wholes and layout.home_of(value) and not operands.owner_of(value):
+            wholes[id(value)] = _whole(value).to("cpu", copy=True)
 
     def plain(value: Any) -> Any:
         if id(value) in wholes:
@@ -72,8 +75,17 @@ def collected(model: nn.Module, rank0_only: bool) -> dict[str, Any]:
     return {key: plain(value) for key, value in state.items()} if keep else {}
 
 
+def _whole(tensor: Tensor) -> Tensor:
+    """A buffer that was made from a sharded parameter, as a pruning mask is, is sharded too."""
+    whole: Tensor = tensor.detach()
+    if home := layout.home_of(whole):
+        with _torch.plainly():
+            return _torch.plain_alias(layout.gathered(whole, home))
+    return whole
+
+
 def _savers_copy(fabric: Fabric, tensor: Tensor, holder: int, name: str) -> Tensor:
-    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    copy = tensor.clone(memory_format=torch.contiguous_format)
     fabric.everyone.broadcast(copy, holder * fabric.data.size, f"whole {name}").wait()
     return copy.cpu()
 
