@@ -124,7 +124,7 @@ def test_weights_of_two_dtypes_share_a_gather():
     dtypes, seen = {"up": torch.bfloat16, "norm": torch.float32, "down": torch.bfloat16}, {}
     for name in dtypes:
         model.layers[0].get_submodule(name).register_forward_pre_hook(
-            lambda module, _, name=name: seen.update({name: module.weight})
+            lambda module, _, name=name: seen.update({name: module.weight.detach()})
         )
     model(features(2).to(device()))
     for name, dtype in dtypes.items():
