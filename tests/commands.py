@@ -20,12 +20,12 @@ def environment():
     return {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PATH": path}
 
 
-def execute(*words, status=0):
+def execute(*words, status=0, with_stderr=True):
     done = subprocess.run(
         list(map(str, words)), env=environment(), capture_output=True, text=True, timeout=500
     )
     assert done.returncode == status, done.stdout + done.stderr
-    return done.stdout + done.stderr
+    return done.stdout + done.stderr if with_stderr else done.stdout
 
 
 def execute_ranks(size, *words, changes=lambda rank: {}):

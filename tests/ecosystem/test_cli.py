@@ -170,9 +170,8 @@ def test_a_loss_that_stays_not_finite_stops_all_ranks_with_one_message(finished,
 def test_plan_ranks_layouts_and_refuses_what_is_too_large(tmp_path):
     LlamaConfig(num_hidden_layers=4).save_pretrained(tmp_path)
     command = *SHARDWEAVE, "plan", "--model", tmp_path, "--global-batch", 64, "--cluster", "a100"
-    result = json.loads(
-        execute(*command, "--devices", 16, "--json", "--html", tmp_path / "plan.html")
-    )
+    flags = "--devices", 16, "--json", "--html", tmp_path / "plan.html"
+    result = json.loads(execute(*command, *flags, with_stderr=False))
     times = [layout["step_seconds"] for layout in result["layouts"] if layout["fits"]]
     assert times == sorted(times) and {layout["pipeline"] for layout in result["layouts"]} == {1, 2}
     # The roofline cannot beat the arithmetic of the matrices alone at the chip's peak.

@@ -242,7 +242,15 @@ class Sharded(_Stored, DTensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """What autograd computes, such as a sum of two gradients, must be one of us too."""
-        result = super().__torch_dispatch__(op, types, args, kwargs)  # type: ignore[no-untyped-call]
+        # In torch 2.9 a view must have its base's class, and DTensor makes only its own.
+        bases = [base for base in tensors_in(args) if op.is_view and type(base) is Sharded]
+        try:
+            for base in bases:
+                base.__class__ = DTensor
+            result = super().__torch_dispatch__(op, types, args, kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            for base in bases:
+                base.__class__ = Sharded
         home = next(filter(None, map(layout.home_of, tensors_in(args))), None)
         for tensor in (each for each in tensors_in(result) if type(each) is DTensor):
             if home is None:
