@@ -39,6 +39,13 @@ def test_a_pipeline_refuses_sums_over_its_stages():
     parameters = list(twins.model.parameters())
     with pytest.raises(sw.ShardweaveError, match=r"Call shardweave\.clip_grad_norm_"):
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+    with pytest.raises(sw.ShardweaveError, match="AveragedModel of the whole model"):
+        whole = torch.nn.ParameterList(torch.zeros(p.shape) for p in parameters)
+        torch.optim.swa_utils.AveragedModel(whole).update_parameters(twins.model)
+    with pytest.raises(sw.ShardweaveError, match="would mix"):
+        torch.distributed.all_reduce(parameters[0].grad)
+    with pytest.warns(sw.ShardweaveWarning, match="only its own stages"):
+        torch.save(twins.model.state_dict(), io.BytesIO())
     for optimizer in (Prodigy(parameters), torch.optim.LBFGS(parameters)):
         with pytest.raises(
             sw.ShardweaveError, match=f"{type(optimizer).__name__} takes its step size"

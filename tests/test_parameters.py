@@ -5,9 +5,11 @@ import io
 
 import pytest
 import torch
+import torch.distributed as dist
 from models import Language, Stack, draw, features, mean_square, next_token, tokens
 from ranks import on_ranks, rank
 from reference import MODES, Twins, close, own_slice, sgd, whole
+from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
@@ -101,6 +103,8 @@ EDITS = [
     lambda w: nn.init.trunc_normal_(w, generator=draw(3)),
     torch.no_grad()(lambda w: w.lerp_(values(8, 17), 0.5)),
     torch.inference_mode()(lambda w: w[1:3].add_(1)),
+    lambda w: dist.all_reduce(w.data),
+    lambda w: dist.all_reduce(w.data[2:], async_op=True).wait(),
     swap_and_restore,
     edit_through_an_old_view,
 ]
@@ -140,6 +144,9 @@ READS = [
     lambda w: (features(2, rank(), 17) @ w.T).tolist(),
     lambda w: (features(8, rank(), 17) * w).tolist(),
     lambda w: torch.cat([w.flatten(), w[0]]).tolist(),
+    torch.no_grad()(lambda w: torch.tensor(2.0).to(w).tolist()),
+    torch.no_grad()(lambda w: (w * w.norm().to(w)).tolist()),
+    torch.no_grad()(lambda w: torch.ones(8, 17, dtype=torch.int64).to(w).tolist()),
 ]
 
 
@@ -357,3 +364,53 @@ def test_a_large_parameter_with_few_rows_is_split_too(mode, tmp_path):
     plain = Experts()
     sw.load(tmp_path, plain)
     close(plain.state_dict(), twins.reference.state_dict())
+
+
+@on_ranks(2)
+def test_what_asks_for_a_parameters_memory(tmp_path):
+    twins = twins_in("sharded")
+    model = twins.model.share_memory()
+    assert weight_of(model).is_shared()
+    counts = ({p.data_ptr(): p.numel() for p in each.parameters()} for each in twins.both())
+    assert len({sum(count.values()) for count in counts}) == 1
+    assert weight_of(model).data_ptr() == weight_of(model).detach().data_ptr()
+    with pytest.raises(sw.ShardweaveError, match="from full_state_dict"):
+        save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(sw.ShardweaveError, match=r"cannot be pickled\. Save its state_dict"):
+        torch.save(model, io.BytesIO())
+    for reshape in (lambda w: w.t_(), lambda w: w.unsqueeze_(0), lambda w: w.set_(values(8, 17))):
+        with pytest.raises(sw.ShardweaveError, match="returns a new tensor"):
+            reshape(weight_of(model).data)
+    twins.train(sgd, steps=1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@on_ranks(2)
+def test_an_edit_of_what_was_assigned_to_data_is_not_lost_in_silence(mode):
+    twins, flat = twins_in("sharded", mode=mode), values(200)
+
+    def lend():
+        for model in twins.both():
+            weight_of(model).data = flat[: 8 * 17].view(8, 17)
+
+    lend()
+    twins.check()
+    flat.mul_(0.5)
+    with pytest.raises(sw.ShardweaveError, match=r"layers\.0\.down\.weight, and edited later"):
+        twins.check()
+    lend()
+    twins.check()
+
+
+@on_ranks(2)
+def test_functional_transforms_of_a_sharded_model():
+    twins, x = twins_in("sharded"), features(2)
+    with pytest.raises(sw.ShardweaveError, match=r"Use torch\.autograd\.grad"):
+        torch.func.jacrev(twins.model)(x)
+    plain = sw.full_state_dict(twins.model)
+
+    def gradient(model):
+        return torch.func.grad(lambda p: torch.func.functional_call(model, p, x).sum())(plain)
+
+    close(*map(gradient, twins.both()))
+    twins.check()

@@ -458,3 +458,77 @@ def test_two_models_that_are_sharded_apart_train_together():
     sw.shard(both[1], twins.mesh)
     twins.check()
     close(*(model(twins.batch) for model in twins.both()))
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+@on_ranks(2)
+def test_a_step_that_uses_grad_runs_eagerly(is_read):
+    def loss_fn(model, x):
+        if is_read:
+            return mean_square(model, x) * (1 if model.layers[0].up.bias.grad is None else 2)
+        model.zero_grad()
+        return mean_square(model, x)
+
+    with eagerly(r"uses the \.grad of layers\.0"):
+        twins = Twins("parallelize", Stack(1), loss_fn, features(4))
+    twins.check()
+    expected = loss_fn(twins.reference, twins.batch)
+    expected.backward()
+    close(twins.step(own_slice(twins.batch, twins.mesh)), expected.detach())
+    twins.check_gradients()
+
+
+@on_ranks(1)
+def test_what_a_step_stashes_never_shows_an_old_value():
+    log, model = {"loss": 0.0, "parts": None}, Stack(1)
+    model.last = torch.zeros(())
+    model.register_buffer("kept", torch.zeros(()))
+
+    def loss_fn(model, x):
+        loss = mean_square(model, x)
+        log.update(loss=loss.detach(), parts={"half": loss / 2})
+        model.last = model.kept.copy_(loss.detach()) * 1
+        return loss
+
+    step = stepper("parallelize", model, loss_fn, features(2), sw.init(device="cpu"))
+    for seed in range(4):
+        close(step(features(2, seed)), model.kept)
+        for stashed in (log["loss"], log["parts"]["half"], copy.deepcopy(model).last):
+            for read in (float, lambda t: t + 1, lambda t: t.tolist(), "{:.2f}".format):
+                with pytest.raises(sw.ShardweaveError, match="Copy it into a buffer"):
+                    read(stashed)
+        close(loss_fn(model, features(2)).detach(), model.last)
+    assert step.is_captured
+
+
+@on_ranks(1)
+def test_global_hooks_and_computed_names_are_followed():
+    settings = types.ModuleType("settings_of_a_test")
+    settings.weight_a, globals()["computed_factor"], suffix = 1.0, 1.0, "a"
+
+    def factor():
+        return getattr(settings, f"weight_{suffix}") * globals()["computed_" + "factor"]
+
+    twins = losses_with(lambda: scaled_by(factor), steps=4)
+    settings.weight_a = 2.0
+    for _ in range(4):  # Until the next step is one that no audit precedes.
+        twins.check()
+    globals()["computed_factor"] = 3.0
+    for _ in range(4):
+        twins.check()
+    with nn.modules.module.register_module_forward_hook(lambda _, x, y: y * 0.9):
+        twins.check()
+    twins.check()
+
+
+@pytest.mark.parametrize("source", ["torch", "numpy"])
+@on_ranks(1)
+def test_recomputing_a_block_with_its_own_generator_is_refused(source):
+    own, numpys = torch.Generator(), np.random.default_rng(0)
+    noise = {"torch": lambda: torch.rand(8, generator=own), "numpy": numpys.random}[source]
+    model = Stack(2)
+    model.layers[1].norm.register_forward_hook(lambda _, x, y: y * noise())
+    wrap = sw.wrap.policy().with_settings("layers.1", recompute=True)
+    sw.shard(model, sw.init(device="cpu"), wrap=wrap)
+    with pytest.raises(sw.ShardweaveError, match=r"Recomputing layers\.1 gives another result"):
+        mean_square(model, features(2)).backward()

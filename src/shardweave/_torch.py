@@ -204,6 +204,36 @@ def plain_alias(tensor: torch.Tensor, kind: Any = torch.Tensor) -> torch.Tensor:
     return alias
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def without_storage(
+    kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Under `torch.func`, even a new tensor is a wrapper that has no memory."""
+    outside: AbstractContextManager[Any] = torch._C._DisableFuncTorch()
+    return outside
+
+
+def is_in_functional_gradient() -> bool:
+    """Whether `torch.func.grad`, `jvp` or one that is built on them is running."""
+    functorch = torch._C._functorch
+    kinds = functorch.TransformType.Grad, functorch.TransformType.Jvp
+    return any(level.key() in kinds for level in functorch.get_interpreter_stack() or ())
+
+
+def global_module_hooks() -> dict[str, Any]:
+    tables = vars(torch.nn.modules.module)
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return {f"global {kind} hooks": tables[f"_global_{kind}_hooks"] for kind in kinds}
+
+
 def data_of(tensor: torch.Tensor) -> torch.Tensor:
     data: torch.Tensor = _TENSOR.data.__get__(tensor)
     return data

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -107,18 +108,47 @@ def test_a_kill_a_signal_damage_and_another_layout(finished, tmp_path):
     assert resumed[: step + 3] == pytest.approx(expected[: step + 3], rel=1e-4)
 
 
-def test_a_run_of_which_no_checkpoint_loads_is_left_as_it_is(finished, tmp_path):
-    def contents():
-        files = [folder / "metrics.jsonl", *folder.glob("checkpoints/*/manifest.json")]
-        return {file: file.read_bytes() for file in files}
+def as_another_run(path):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"note": "another"}))
 
-    folder = shutil.copytree(finished, tmp_path / "run")
-    for file in folder.glob("checkpoints/*/*/rank-0.bin"):
-        file.write_bytes(b"")
+
+DAMAGES = {
+    "rank-0.bin is damaged": ("checkpoints/*/*/rank-0.bin", lambda path: path.write_bytes(b"")),
+    "No checkpoint of": ("checkpoints/*/manifest.json", Path.unlink),
+    "would overwrite": ("checkpoints", shutil.rmtree),
+    "saved by another run": ("run.json", as_another_run),
+    "tokens.bin is damaged": ("tokens.bin", lambda path: path.write_bytes(path.read_bytes()[::-1])),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGES)
+def test_a_run_that_cannot_be_resumed_is_left_as_it_is(message, finished, tmp_path):
+    def contents():
+        files = [
+            folder / "metrics.jsonl",
+            *folder.glob("checkpoints/**/*"),
+            *folder.glob("model/*"),
+        ]
+        return {file: file.read_bytes() for file in files if file.is_file()}
+
+    folder, (pattern, damage) = shutil.copytree(finished, tmp_path / "run"), DAMAGES[message]
+    for path in list(folder.glob(pattern)):
+        damage(path)
     before = contents()
-    output = execute(*train(folder, "--steps", STEPS, "--ranks", 1), status=1)
-    assert "No checkpoint of" in output and "rank-0.bin is damaged" in output
+    assert message in execute(*train(folder, "--steps", STEPS, "--ranks", 1), status=1)
     assert contents() == before
+
+
+def test_only_a_save_that_was_cut_short_is_passed_over(tmp_path):
+    run = Run(tmp_path)
+    for step in (2, 4, 6):
+        run.note_save(step)
+        run.checkpoint(step).mkdir(parents=True)
+        if step < 6:
+            (run.checkpoint(step) / "manifest.json").touch()
+            run.note_saves_finished()
+    (run.checkpoint(4) / "manifest.json").unlink()
+    assert [step for step, _ in run.resumable()] == [4, 2]
 
 
 def test_a_full_disk_is_named_while_tokens_are_written(tmp_path):
@@ -159,8 +189,10 @@ def test_a_loss_that_stays_not_finite_stops_all_ranks_with_one_message(finished,
     execute("cp", "-r", finished / "model", tmp_path / "broken")
     weights = load_file(tmp_path / "broken/model.safetensors")
     weights["model.norm.weight"][0] = torch.inf
+    del weights["model.layers.1.mlp.up_proj.weight"]
     save_file(weights, tmp_path / "broken/model.safetensors")
     output = execute(*train(tmp_path / "run", "--model", tmp_path / "broken"), status=1)
+    assert output.count("has no weights for model.layers.1.mlp.up_proj.weight") == 1
     assert output.count("not finite in 5 steps in a row") == 1 and "Traceback" not in output
     assert [(row["skipped"], row["loss"]) for row in metrics(tmp_path / "run")] == [
         (True, None)

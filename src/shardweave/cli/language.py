@@ -1,5 +1,6 @@
 """Causal language models and their tokenizers, through transformers. No remote code is run."""
 
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from shardweave.errors import UsageError, require
+from shardweave.errors import ShardweaveWarning, UsageError, listing, require
 from shardweave.sharding.weights import WeightFiles
 
 _BUILT_IN_VOCABULARY = 2048
@@ -92,10 +93,7 @@ def build(name: str | None, lora_rank: int) -> tuple[Any, Path | None, bool]:
     pretrained = weights is not None
     if weights and not _can_stream(model, weights):
         # transformers converts these as it loads, so each rank reads the whole model once.
-        model, weights = (
-            _auto.AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32),
-            None,
-        )
+        model, weights = _read_whole(weights), None
     if lora_rank:
         peft = require("peft", "lora")
         adapters = peft.LoraConfig(
@@ -112,6 +110,20 @@ def build(name: str | None, lora_rank: int) -> tuple[Any, Path | None, bool]:
                 layer.lora_B.to_empty(device="cpu")
                 layer.reset_lora_parameters("default", True)
     return model.train(), weights, pretrained
+
+
+def _read_whole(weights: Path) -> Any:
+    model, report = _auto.AutoModelForCausalLM.from_pretrained(
+        weights, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        warnings.warn(
+            f"{weights} has no weights for {listing(missing, 12)}. They start from random values. "
+            "If they are not new, check that the files are complete.",
+            ShardweaveWarning,
+            stacklevel=1,
+        )
+    return model
 
 
 def _can_stream(model: Any, weights: Path) -> bool:

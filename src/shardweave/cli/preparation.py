@@ -37,6 +37,10 @@ def prepare(settings: Settings, ranks: int) -> IO[bytes]:
             raise UsageError(f"{name} has no weights for --lora-rank to adapt.")
         print(f"{name} has no weights, so it is trained from scratch.")
     if run.tokens.exists():
+        if not run.began_with_tokens(run.tokens_checksum()):
+            raise UsageError(
+                f"{run.tokens} is damaged. Delete it, and it is made again from the data."
+            )
         return run.lock()
     try:
         return _write_run(run, settings, identity)
@@ -56,9 +60,16 @@ def _write_run(run: Run, settings: Settings, identity: dict[str, Any]) -> IO[byt
         corpus.Sequences(draft.tokens, settings.seq_len, settings.global_batch, settings.seed)
         lock = run.lock()
         run.refuse_if_other(identity)
+        checksum = draft.tokens_checksum()
         if not run.description.exists():
             # The ranks know the device, so they choose the arithmetic.
-            write_whole(run.description, json.dumps(identity | {"arithmetic": None}, indent=2))
+            description = identity | {"tokens": checksum, "arithmetic": None}
+            write_whole(run.description, json.dumps(description, indent=2))
+        if not run.began_with_tokens(checksum):
+            raise UsageError(
+                f"The data now gives other tokens than {run.folder} was trained on. Restore its "
+                f"{run.tokens.name}, or choose another --output."
+            )
         tokenizer.save_pretrained(run.tokenizer)
         Path(shutil.move(draft.tokens, run.folder / ".tokens.draft")).replace(run.tokens)
     return lock

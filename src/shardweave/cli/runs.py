@@ -1,6 +1,7 @@
 """A run's folder: what the run is, its tokens, its metrics and its checkpoints."""
 
 import fcntl
+import hashlib
 import itertools
 import json
 import os
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from shardweave.cache import digest
 from shardweave.cli.settings import Arithmetic
 from shardweave.errors import UsageError
 
@@ -63,6 +65,20 @@ class Run:
             self.description, json.dumps(saved | {"arithmetic": arithmetic._asdict()}, indent=2)
         )
 
+    def signature(self) -> str:
+        """What a checkpoint of this run records of it. The model's folder is free to move."""
+        saved = json.loads(self.description.read_text(encoding="utf-8"))
+        return digest({k: v for k, v in saved.items() if k not in ("arithmetic", "model")})
+
+    def tokens_checksum(self) -> str:
+        with self.tokens.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def began_with_tokens(self, checksum: str) -> bool:
+        """A run that records no checksum is taken on trust."""
+        saved = json.loads(self.description.read_text(encoding="utf-8"))
+        return bool(saved.get("tokens", checksum) == checksum)
+
     def lock(self) -> IO[bytes]:
         """Held for as long as the result stays open."""
         try:
@@ -90,6 +106,24 @@ class Run:
         """Those whose save was completed, the newest first."""
         return [(step, path) for step, path in self._begun() if (path / "manifest.json").exists()]
 
+    def resumable(self) -> list[tuple[int, Path]]:
+        """All that may hold a whole checkpoint, also if its manifest is lost. The newest first."""
+        complete = self.checkpoints()
+        return [
+            each for each in self._begun() if each in complete or not self._saving(each[0]).exists()
+        ]
+
+    def _saving(self, step: int) -> Path:
+        return self.folder / f".saving-{step}"
+
+    def note_save(self, step: int) -> None:
+        """Until `note_saves_finished`, a checkpoint without a manifest is one that was cut short."""
+        self._saving(step).touch()
+
+    def note_saves_finished(self) -> None:
+        for step, _ in self.checkpoints():
+            self._saving(step).unlink(missing_ok=True)
+
     def _begun(self) -> list[tuple[int, Path]]:
         found = (
             re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("checkpoints/*")
@@ -112,6 +146,7 @@ class Run:
                     missing_ok=True
                 )  # First, so half of one is never seen.
                 shutil.rmtree(path)
+                self._saving(step).unlink(missing_ok=True)
 
     def rewind_metrics(self, step: int) -> None:
         """Drop the lines of steps that are about to be run again."""

@@ -61,6 +61,7 @@ class Trainer:
                 raise UsageError(
                     f"This host cannot see {self.run.tokens}. Put --output on a shared file system."
                 )
+            self.signature = self.run.signature()
             self.data = corpus.Sequences(
                 self.run.tokens, settings.seq_len, settings.global_batch, settings.seed
             )
@@ -124,16 +125,26 @@ class Trainer:
         return step
 
     def _resume(self) -> None:
-        found = [(step, str(path)) for step, path in self.run.checkpoints()]
+        own = [(step, str(path)) for step, path in self.run.resumable()]
+        has_any, has_model = bool(self.run.checkpoints()), self.run.model.exists()
+        found, has_any, has_model = self.fabric.control.share(
+            "looking for checkpoints", [own, has_any, has_model]
+        )[0]
+        if has_model and not found:
+            raise UsageError(
+                f"{self.run.folder} has no checkpoint, and starting afresh would overwrite "
+                f"{self.run.model}. To train that further, pass it as --model, with another --output."
+            )
         unloadable: dict[int, CheckpointError] = {}
-        for step, path in self.fabric.control.share("looking for checkpoints", found)[0]:
+        for step, path in found:
             try:
-                self.done = load(path, self.model, self.optimizer)["step"]
+                self.done = self._load(path)
             except CheckpointError as error:
                 unloadable[step] = error
             else:
                 break
-        if unloadable and not self.done:
+        is_first_save = len(found) == 1 and not has_any and not has_model  # Perhaps cut short.
+        if unloadable and not self.done and not is_first_save:
             raise CheckpointError(
                 f"No checkpoint of {self.run.folder} loads, and all are left as they are. "
                 f"{next(iter(unloadable.values()))} To start afresh, choose another --output."
@@ -150,6 +161,13 @@ class Trainer:
                 self.run.rewind_metrics(self.done)
         if self.done:
             self.display.say(f"Resuming after step {self.done}.")
+
+    def _load(self, path: str) -> int:
+        extra = load(path, self.model, self.optimizer)
+        is_a_runs = isinstance(extra, dict) and "step" in extra
+        if not is_a_runs or extra.get("run", self.signature) != self.signature:
+            raise CheckpointError(f"{path} was saved by another run.")
+        return int(extra["step"])
 
     def _held_out_loss(self) -> float | None:
         self.model.eval()
@@ -190,20 +208,23 @@ class Trainer:
     def _save(self, wait: bool) -> None:
         finish_saves()
         self._prune()
+        if self.is_first:
+            self.run.note_save(self.done)
         save(
             self.run.checkpoint(self.done),
             self.model,
             self.optimizer,
-            {"step": self.done},
+            {"step": self.done, "run": self.signature},
             asynchronous=not wait,
         )
         if wait:
             self._prune()
 
     def _prune(self) -> None:
-        if self.is_first and (
-            saved := [step for step, _ in self.run.checkpoints() if step <= self.done]
-        ):
+        if not self.is_first:
+            return
+        self.run.note_saves_finished()
+        if saved := [step for step, _ in self.run.checkpoints() if step <= self.done]:
             self.run.prune(saved[0], self.settings.keep)
 
     def _on_signal(self, *_: object) -> None:

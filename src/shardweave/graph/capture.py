@@ -4,24 +4,28 @@ import contextlib
 import functools
 import gc
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.checkpoint import CheckpointError
 
 from shardweave import _torch
 from shardweave.errors import CaptureError
-from shardweave.graph import audit
+from shardweave.graph import audit, stashes
 from shardweave.graph.failures import ChangesState, FirstCall
 from shardweave.graph.guards import Snapshot, first_change
 from shardweave.graph.journal import Journal
 from shardweave.graph.tracing import Example, Subject, Trace, trace
 
 
-def capture(
-    subject: Subject, example: Example
-) -> tuple[Trace, Example, list[torch.optim.Optimizer]]:
-    """The trace, the example as it was traced in the end, and the optimizers that the step reads."""
+class Captured(NamedTuple):
+    trace: Trace
+    example: Example  # As it was traced in the end.
+    optimizers: list[torch.optim.Optimizer]  # Those that the step reads.
+    stashes: list[stashes.Stash]
+
+
+def capture(subject: Subject, example: Example) -> Captured:
     with _undone(subject) as (journal, before):
         try:
             first = trace(subject, example, journal)
@@ -33,9 +37,11 @@ def capture(
         if journal.has_drawn:
             raise subject.refusal(CaptureError, "it draws from Python's or NumPy's random numbers")
         after = subject.snapshot()
+        buffers = map(_torch.buffer_slots, subject.sharding.model.modules())
+        stashed = stashes.found_in(journal.changed_places(buffers), first.depends_on_the_step)
         if after.facts != before.facts or not after.same_tensors(before):
             _refuse_lasting_effects(subject, example, journal, first, before, after)
-    return first, example, journal.optimizers_read
+    return Captured(first, example, journal.optimizers_read, stashed)
 
 
 def retrace(subject: Subject, example: Example) -> Trace:

@@ -151,6 +151,8 @@ class Snapshot:
             return found
         used, names = authorship.names_in(code)
         found += [(name, scope[name]) for name in used if name in scope]
+        if "globals" in used:
+            found += _plain_globals(scope)
         found += vars(function).items()
         imported = [sys.modules[name] for name in names if name in sys.modules]
         modules = [value for _, value in found if type(value) is types.ModuleType] + imported
@@ -161,6 +163,8 @@ class Snapshot:
                 scopes.append(vars(module))
                 reached = [(name, scopes[-1][name]) for name in names if name in scopes[-1]]
                 found += reached
+                if "getattr" in used or "vars" in used or "__dict__" in names:
+                    found += _plain_globals(scopes[-1])
                 modules += [value for _, value in reached if type(value) is types.ModuleType]
         if self._journal:
             self._journal.note_globals(function, scopes, names)
@@ -168,6 +172,11 @@ class Snapshot:
 
     def same_tensors(self, other: "Snapshot") -> bool:
         return list(map(id, self.tensors)) == list(map(id, other.tensors))
+
+
+def _plain_globals(scope: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Code that computes a global's name may read any of them."""
+    return [(name, value) for name, value in scope.items() if type(value) in _ATOMS]
 
 
 def _is_operator(name: str, value: Any) -> bool:

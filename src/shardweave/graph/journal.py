@@ -15,10 +15,13 @@ from shardweave.graph import objects
 from shardweave.graph.failures import ChangesState
 from shardweave.graph.objects import MISSING, Kind
 
+_LONG = 100  # A longer list of plain values is data, and no place for a step's results.
 
-class _Place(NamedTuple):
+
+class Place(NamedTuple):
     """One variable, attribute or entry, and what it held."""
 
+    name: str
     get: Callable[[], Any]
     set: Callable[[Any], None]
     value: Any
@@ -82,7 +85,7 @@ class Journal:
         self.optimizers_read: list[torch.optim.Optimizer] = []
         self.tripped: list[ChangesState] = []
         self._restorers: list[Callable[[], None]] = []
-        self._places: dict[int, list[_Place]] = defaultdict(list)  # By the `id` of their owner.
+        self._places: dict[int, list[Place]] = defaultdict(list)  # By the `id` of their owner.
         self._parents: dict[int, list[Any]] = defaultdict(list)
         self._opaque: list[tuple[str, Any]] = []
         self._optimizers: list[torch.optim.Optimizer] = []
@@ -104,8 +107,8 @@ class Journal:
             self._keep_class(item, children)
         elif kind is Kind.FUNCTION:
             self._keep_attributes(item, vars(item))
-            for cell in item.__closure__ or ():
-                self._keep(item, *_cell(cell))
+            for variable, cell in zip(item.__code__.co_freevars, item.__closure__ or ()):
+                self._keep(item, variable, _cell(cell))
         elif kind in (Kind.MODULE, Kind.MAPPING, Kind.COLLECTION, Kind.RECORD):
             self._keep_contents(item)
             self._keep_attributes(item, getattr(item, "__dict__", None))
@@ -115,16 +118,18 @@ class Journal:
     ) -> None:
         for scope in scopes:
             for name in names:
-                self._keep(function, *_entry(scope, name))
+                self._keep(function, name, _entry(scope, name))
 
-    def _keep(self, owner: Any, get: Callable[[], Any], put: Callable[[Any], None]) -> None:
-        self._places[id(owner)].append(_Place(get, put, get()))
+    def _keep(self, owner: Any, name: Any, accessors: "Accessors") -> None:
+        get, put = accessors
+        label = name if isinstance(name, str) else f"[{name}]"
+        self._places[id(owner)].append(Place(label, get, put, get()))
 
     def _keep_attributes(self, item: Any, state: Any) -> None:
         if isinstance(state, dict):
             self._keep_dict(item, state)
         for slot in objects.slots_of(type(item)):
-            self._keep(item, *_slot(slot, item))
+            self._keep(item, slot.__name__, _slot(slot, item))
 
     def _keep_contents(self, item: Any) -> None:
         if isinstance(item, dict):
@@ -139,8 +144,8 @@ class Journal:
 
             self._restorers.append(restore)
             for index, value in enumerate(contents) if isinstance(item, list) else ():
-                if objects.kind_of(type(value)) is not Kind.VALUE:
-                    self._keep(item, *_item(item, index))
+                if len(contents) < _LONG or objects.kind_of(type(value)) is not Kind.VALUE:
+                    self._keep(item, index, _item(item, index))
 
     def _keep_dict(self, owner: Any, table: dict[Any, Any]) -> None:
         keys = set(table)
@@ -151,14 +156,14 @@ class Journal:
 
         self._restorers.append(drop_new_keys)
         for key in list(table):
-            self._keep(owner, *_entry(table, key))
+            self._keep(owner, key if isinstance(key, str | int) else "a dict", _entry(table, key))
 
     def _keep_class(self, kind: type, children: Sequence[tuple[Any, Any]]) -> None:
         """`Base.count += 1` sets an attribute of whichever class it names."""
         for base in kind.__mro__ if children else ():
             for name, _ in children:
                 if base is kind or name in vars(base):
-                    self._keep(kind, *_class_attribute(base, name))
+                    self._keep(kind, name, _class_attribute(base, name))
 
     def _keep_array(self, values: np.ndarray[Any, Any]) -> None:
         if values.flags.writeable:
@@ -206,6 +211,18 @@ class Journal:
         python, numpy = self._generators
         pairs = zip(numpy, np.random.get_state())
         return python != random.getstate() or not all(np.array_equal(*pair) for pair in pairs)
+
+    def changed_places(self, but_in: Iterable[Any]) -> list[Place]:
+        """Those that held something before, and now hold something else."""
+        skipped = set(map(id, but_in))
+        return [
+            place
+            for owner, places in self._places.items()
+            for place in places
+            if owner not in skipped
+            and place.value is not MISSING
+            and place.get() is not place.value
+        ]
 
     def undo(self) -> None:
         """Put everything back as it was, and so take out what tracing left in it."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointError
 
 from shardweave import _torch
@@ -46,6 +47,7 @@ class Subject:
 
     def snapshot(self, journal: Journal | None = None) -> Snapshot:
         roots = {"model": self.sharding.model, "loss_fn": self.loss_fn}
+        roots |= _torch.global_module_hooks()
         return Snapshot(roots, self.authors, self.sharding, journal)
 
     def refusal(self, kind: type[CaptureError], reason: str) -> CaptureError:
@@ -167,6 +169,7 @@ def _record(
         _standing_in(subject, recorder) as stand_ins,
         _torch.fake_tracing(recorder.mode),
         recorder,
+        _WithoutGradients(stand_ins),
         contextlib.nullcontext() if example.ones is None else attention,
     ):
         stand_ins.decode()
@@ -239,6 +242,10 @@ class _StandIns:
             self._gradients.append((parameter, gradients[0]))
         return (None,)
 
+    def name_of(self, tensor: Tensor) -> str | None:
+        """Of the parameter that `tensor` stands for."""
+        return next((p.name for p, fake in self._parameters.items() if fake is tensor), None)
+
     def decode(self) -> None:
         for parameter, fake in self._parameters.items():
             if parameter.encoding:
@@ -272,6 +279,22 @@ class _StandIns:
             is_toggled = fake.requires_grad != parameter.is_trained
             if is_toggled and (fake.requires_grad or parameter in trained):
                 raise FirstCall(f"it changes whether {parameter.name} requires a gradient")
+
+
+class _WithoutGradients(TorchFunctionMode):
+    """A stand-in never has a `.grad`, so a step that uses one would be traced wrongly."""
+
+    def __init__(self, stand_ins: _StandIns) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_attribute = getattr(getattr(function, "__self__", None), "__name__", None) == "grad"
+        if is_attribute and (name := self._stand_ins.name_of(args[0])):
+            raise CaptureError(f"it uses the .grad of {name}")
+        return function(*args, **kwargs or {})
 
 
 @contextlib.contextmanager

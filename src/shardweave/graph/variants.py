@@ -15,6 +15,7 @@ from shardweave.graph.attention import Assumptions
 from shardweave.graph.batches import Microbatch
 from shardweave.graph.guards import Snapshot
 from shardweave.graph.ir import SYMBOLIC, Graph
+from shardweave.graph.stashes import Stash
 from shardweave.graph.tracing import Example, Subject
 from shardweave.tensors.operands import plain
 
@@ -45,11 +46,12 @@ class Sizes:
 
 @dataclass
 class _Record:
-    """What an audit of a graph needs."""
+    """What keeps a graph true to the Python that it stands for."""
 
     example: Example  # With no values in it.
     outline: audit.Outline
     optimizers: list[tuple[torch.optim.Optimizer, list[Any]]]  # Those it read, with their settings.
+    stashes: list[Stash]
     steps: int = 0  # That it has served.
     traced_at: int = 0  # The step at which a trace last gave this graph.
     unaudited_since: int | None = None  # The first step that it has served since then.
@@ -183,6 +185,8 @@ class Variants:
         for variant in {call.variant for call in calls}:
             record = variant.record
             record.steps += 1
+            for stash in record.stashes:
+                stash.void()
             if record.traced_at != step and record.unaudited_since is None:
                 record.unaudited_since = step
 
@@ -256,12 +260,13 @@ class Variants:
         def variant(varying: dict[tuple[int, int], str]) -> Variant:
             known = None if self._imagined else ones
             example = Example(data, given, training, varying, known)
-            trace, example, optimizers = capture.capture(self.subject, example)
+            trace, example, optimizers, stashes = capture.capture(self.subject, example)
             hollow = [tensor.new_empty(()).expand(tensor.shape) for tensor in given[: len(shapes)]]
             record = _Record(
                 example._replace(data=None, given=hollow),
                 audit.Outline.of(trace.graph),
                 [(optimizer, _settings(optimizer)) for optimizer in optimizers],
+                stashes,
             )
             products.multiply_outer_products(trace.graph)
             products.choose_library(trace.graph, self.subject.sharding.fabric.hardware)

@@ -20,7 +20,7 @@ def stages(
     remedy = "Pass an example batch that takes this path, or use pipeline=1."
     if torn := [name for name, choice in zip(structure.segments, allowed) if not choice]:
         raise PlanError(
-            f"In this step {listing(torn)} needs parameters of several stages. {remedy}"
+            f"One part of this step ({listing(torn)}) needs parameters of several stages. {remedy}"
         )
     rank_of = [min(allowed[0])]
     for choice in allowed[1:]:

@@ -315,6 +315,12 @@ def _difference(rank: int, structure: Structure, other_rank: int, other: Structu
         trained = {f"the gradient of {name}" for pack in each.packs for name in pack.trained}
         return {*each.segments, *read, *trained}
 
+    for pack, twin in zip(structure.packs, other.packs):
+        if pack.parameters == twin.parameters and pack.stored_bytes != twin.stored_bytes:
+            return (
+                f"Ranks {rank} and {other_rank} hold {listing(pack.parameters, 3)} in different "
+                "dtypes. Cast the model alike on every rank, and a pipelined one before parallelize()."
+            )
     if not uses(structure) - uses(other):
         rank, structure, other_rank, other = other_rank, other, rank, structure
     only = sorted(uses(structure) - uses(other), key=lambda name: (len(name), name))

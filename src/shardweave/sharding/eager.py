@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardweave import _torch
 from shardweave.comm.endpoint import Matching, Pending
-from shardweave.errors import CaptureError
+from shardweave.errors import CaptureError, UsageError
 from shardweave.sharding import leases, randomness, reducing, transfer
 from shardweave.sharding.leases import Lease
 from shardweave.sharding.parameter import Parameter
@@ -138,10 +138,19 @@ class Engine:
     def read(self, unit: Unit, index: int) -> Tensor:
         """A parameter as a module sees it while the model computes."""
         if unit not in self._leases:
+            if _torch.is_in_functional_gradient():
+                self._refuse_transform(unit)
             lease = Lease(self, unit)
             lease.open()
             self._leases[unit] = lease
         return self._leases[unit].read(index)
+
+    def _refuse_transform(self, unit: Unit) -> None:
+        if any(p.is_trained or (p.split and not self.pinned) for p in unit.parameters):
+            raise UsageError(
+                f"torch.func cannot differentiate through the gathering of {unit.name}. Use "
+                "torch.autograd.grad, or call the transform in the loss_fn of parallelize()."
+            )
 
     def substitute(self, parameter: Parameter) -> Tensor | None:
         if not self.sharding.stored:
@@ -155,8 +164,9 @@ class Engine:
     def refuse_capture(self) -> None:
         if _torch.is_capturing():
             raise CaptureError(
-                f"it runs another sharded model, a {type(self.sharding.model).__name__}. To have "
-                "both captured, make them submodules of one model and parallelize that"
+                f"it runs another sharded model, a {type(self.sharding.model).__name__}, or a deep "
+                "copy of a part of one. To have both captured, make them submodules of one model "
+                "before any is sharded, and parallelize that"
             )
 
     def read_apart(self, parameter: Parameter) -> Tensor:

@@ -7,7 +7,7 @@ where they were, so `isinstance`, names and state dicts do not change.
 import contextvars
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardweave.errors import UsageError
 from shardweave.sharding import adoption, leaves, randomness, recomputing, state_dicts, traced
 from shardweave.sharding.eager import Engine
 from shardweave.sharding.state import BINDING, Sharding, Unit, shardings_in
+from shardweave.tensors import copies
 from shardweave.wrap import names
 
 _SUBCLASSED = "_shardweave_subclass"
@@ -37,6 +38,7 @@ class Binding:
     original: type[nn.Module]
     is_scope: bool = False  # Whether a unit lives for the length of its call.
     recomputes: bool = False
+    recomputed_calls: int = 0
     input_dtype: torch.dtype | None = None
     output_dtype: torch.dtype | None = None
     places: dict[str, tuple[Unit, int]] = field(default_factory=dict)
@@ -116,6 +118,7 @@ def engine_of(sharding: Sharding) -> Engine:
 
 def refresh(sharding: Sharding) -> None:
     """Take up the parameters that the model has gained, lost or replaced since its last use."""
+    copies.refuse_lost_edits()
     if adoption.is_needed(sharding):
         with adoption.adopting(sharding):
             reinstall(sharding)
@@ -126,6 +129,15 @@ def current_shardings(model: nn.Module) -> list[Sharding]:
     for sharding in shardings:
         refresh(sharding)
     return shardings
+
+
+def _recomputed(bound: Binding, run: Callable[..., Any]) -> Callable[..., Any]:
+    """The reruns of a module's 1st, 2nd, 4th, 8th... call are compared with the first runs."""
+    if not torch.compiler.is_compiling():
+        bound.recomputed_calls += 1
+        if bound.recomputed_calls.bit_count() == 1:
+            return functools.partial(recomputing.audited, bound.name or "the model", run)
+    return functools.partial(recomputing.recomputed, run)
 
 
 def _cast(values: Any, dtype: torch.dtype) -> Any:
@@ -152,7 +164,8 @@ def _read(module: nn.Module, attribute: str) -> Any:
     if value is None and not sharding.holds(parameter):
         raise UsageError(
             f"{parameter.name} lives on pipeline rank {parameter.holders[0]}. Run a pipelined model "
-            "through its Step, or load full_state_dict(model) into an unsharded copy."
+            "through its Step, edit it before parallelize() or through named_parameters(), or load "
+            "full_state_dict(model) into an unsharded copy."
         )
     if value is not parameter.tensor:  # It has been replaced, or lent another tensor.
         return value
@@ -210,7 +223,7 @@ def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn
         run = scoped if eager and (bound.is_scope or not bound.engine.is_computing) else inner
         # While a step is captured nothing is stored, and the planner sees to recomputation.
         if bound.recomputes and bound.sharding.stored and torch.is_grad_enabled():
-            result = recomputing.recomputed(run, self, *args, **kwargs)
+            result = _recomputed(bound, run)(self, *args, **kwargs)
         else:
             result = run(self, *args, **kwargs)
         return result if bound.output_dtype is None else _cast(result, bound.output_dtype)

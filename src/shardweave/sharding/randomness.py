@@ -20,7 +20,8 @@ class _Stream:
 
     def __init__(self, generator: torch.Generator, rank: int) -> None:
         self.generator, self.users = generator, generator.get_state()
-        self.seed = zlib.crc32(self.users.numpy().tobytes(), rank)
+        with _torch.outside_transforms():
+            self.seed = zlib.crc32(generator.get_state().numpy().tobytes(), rank)
         self.fresh = generator.manual_seed(self.seed).get_state()
 
     @property

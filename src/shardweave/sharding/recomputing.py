@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from shardweave import _torch
+from shardweave.errors import UsageError
 
 
 class _State:
@@ -53,3 +54,33 @@ def recomputed(run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwar
         contexts = contextlib.nullcontext(), _AsBefore(module)
         kwargs["context_fn"] = lambda: contexts
     return checkpoint(run, module, *args, use_reentrant=False, **kwargs)
+
+
+def audited(
+    name: str, run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """As `recomputed`, but a rerun must give the first run's result."""
+    first: list[list[Tensor]] = []
+
+    def compared(*args: Any, **kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        leaves = _torch.pytree.tree_leaves(result)
+        outputs = [each.detach() for each in leaves if isinstance(each, Tensor) and each.grad_fn]
+        if not first:
+            first.append([output.clone() for output in outputs])
+        elif any(map(_differ, first[0], outputs)):
+            raise UsageError(
+                f"Recomputing {name} gives another result than its first run, so its gradients "
+                "would be wrong. It may draw from a generator of its own, or change Python state. "
+                "Draw from torch's global generator, or do not recompute it."
+            )
+        return result
+
+    with set_checkpoint_early_stop(False):
+        return recomputed(compared, module, *args, **kwargs)
+
+
+def _differ(first: Tensor, again: Tensor) -> bool:
+    """By more than a kernel that sums in no fixed order could."""
+    tolerance = torch.finfo(first.dtype).eps ** 0.5
+    return first.shape != again.shape or bool((first - again).norm() > tolerance * first.norm())

@@ -1,6 +1,7 @@
 """Whole state dicts, out of a sharded model and into it."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from shardweave import _torch
 from shardweave.comm.fabric import Fabric
+from shardweave.errors import UsageError
 from shardweave.sharding import transfer
 from shardweave.sharding.state import BINDING, Sharding, shardings_in
 from shardweave.tensors import kinds, layout, operands
@@ -85,9 +87,9 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _savers_copy(fabric: Fabric, tensor: Tensor, holder: int, name: str) -> Tensor:
-    copy = tensor.clone(memory_format=torch.contiguous_format)
-    fabric.everyone.broadcast(copy, holder * fabric.data.size, f"whole {name}").wait()
-    return copy.cpu()
+    values = tensor.clone(memory_format=torch.contiguous_format)
+    fabric.everyone.broadcast(values, holder * fabric.data.size, f"whole {name}").wait()
+    return values.cpu()
 
 
 def methods(original: Any, refresh: Callable[[nn.Module], list[Sharding]]) -> dict[str, Any]:
@@ -107,7 +109,18 @@ def methods(original: Any, refresh: Callable[[nn.Module], list[Sharding]]) -> di
         metadata = metadata | {"assign_to_params_buffers": False}
         _torch.load_own_state(original, self, state, prefix, metadata, *rest)
 
-    found: dict[str, Any] = {"_load_from_state_dict": _load_from_state_dict}
+    def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
+        if not any(map(_torch.is_called_from, (copy.deepcopy, copy.copy))):
+            raise UsageError(
+                f"A sharded {original.__name__} cannot be pickled. Save its state_dict(), or call "
+                "shardweave.save()."
+            )
+        return original.__reduce_ex__(self, protocol)
+
+    found: dict[str, Any] = {
+        "_load_from_state_dict": _load_from_state_dict,
+        "__reduce_ex__": __reduce_ex__,
+    }
     if save := getattr(original, "save_pretrained", None):
 
         @functools.wraps(save)

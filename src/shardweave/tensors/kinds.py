@@ -1,8 +1,9 @@
 """The tensor classes, and the one function that routes every call on them."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,11 @@ from torch.distributed.tensor import DTensor
 
 from shardweave import _torch
 from shardweave.errors import CaptureError, UsageError
-from shardweave.tensors import layout, shardwise, stages, unsharding
+from shardweave.tensors import copies, layout, shardwise, stages, unsharding
 from shardweave.tensors.layout import HOME, Home
 from shardweave.tensors.operands import Call, is_derived, name_of, owner_of, replaced, tensors_in
 
+_NO_ADDRESS = 1 << 62
 _VIEW_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag"}
 # These ask about a tensor, or about its place in autograd, and touch no value.
 _ABOUT_THE_OBJECT = {
@@ -69,6 +71,10 @@ def _run(call: Call) -> Any:
             raise CaptureError(f"it reads a sharded tensor made from {call.home.name}")
         return call.function(*call.args, **call.kwargs)
     stages.watch(call)
+    if call.name in ("to", "type_as") and not call.is_stored(call.args[0]) and call.stored:
+        return _converted_like(call)
+    if call.is_stored(call.target) and _changes_layout(call.name):
+        _refuse_new_layout(call.name, call.home)
     if call.name == "_amp_foreach_non_finite_check_and_unscale_":
         return shardwise.unscale(call)
     if call.name == "new" or call.name.startswith("new_"):
@@ -81,6 +87,30 @@ def _run(call: Call) -> Any:
     elif shardwise.stays_sharded(call) and not any(owner.is_managed for owner in call.owners):
         return call.function(*call.args, **call.kwargs)
     return unsharding.run(call)
+
+
+def _converted_like(call: Call) -> Any:
+    """`x.to(parameter)` reads only a dtype and a device, and so needs no other rank."""
+    if call.home.encoding:
+        return unsharding.run(call)
+    with _torch.with_torch_function():
+        return call.with_tensors(
+            lambda t: _torch.local_tensor(t).new_empty(0) if call.is_stored(t) else t
+        )
+
+
+@functools.cache
+def _changes_layout(name: str) -> bool:
+    operator = getattr(torch.ops.aten, name, None)
+    overloads = operator.overloads() if operator else ()
+    return any(torch.Tag.inplace_view in getattr(operator, each).tags for each in overloads)
+
+
+def _refuse_new_layout(function: str, home: Home) -> NoReturn:
+    raise UsageError(
+        f"{function}() would change the shape or the memory of a sharded tensor made from "
+        f"{home.name}. Use the form that returns a new tensor, and assign that to .data."
+    )
 
 
 class _Routed(Tensor):
@@ -96,6 +126,8 @@ class _Routed(Tensor):
         """Pickled whole and plain, so that the file opens anywhere."""
         with _torch.plainly():
             home: Home = getattr(self, HOME)
+            if not is_derived(self):
+                stages.warn_of_partial_file(home)
             values = layout.gathered(self, home)
             values = home.encoding.unpack(values) if home.encoding else values
             if isinstance(self, nn.Parameter):
@@ -144,6 +176,11 @@ class Unsharded(_Routed):
             _torch.set_data(self, value)
 
 
+def _refuse_capture_of_gradient(parameter: Tensor) -> None:
+    if _torch.is_capturing() and not _is_being_compiled():
+        raise CaptureError(f"it uses the .grad of {getattr(parameter, HOME).name}")
+
+
 class _Stored(_Routed):
     """A parameter, a gradient, or a tensor that is laid out as one."""
 
@@ -153,6 +190,7 @@ class _Stored(_Routed):
     @property
     def grad(self) -> Tensor | None:
         if owner := owner_of(self):
+            _refuse_capture_of_gradient(self)
             owner.settle_gradient(keep=True)
         gradient = _torch.gradient_of(self)
         if gradient is not None and layout.home_of(self) and not layout.home_of(gradient):
@@ -164,6 +202,7 @@ class _Stored(_Routed):
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if owner := owner_of(self):
+            _refuse_capture_of_gradient(self)
             owner.settle_gradient(keep=False)
         with _torch.plainly():
             if value is not None and value.shape == self.shape and layout.home_of(self):
@@ -207,6 +246,9 @@ class _Stored(_Routed):
                 value = packed(value, home)
             if value.shape == self.shape:
                 _torch.set_data(self, self._laid_out(value))
+                copies.forget(self)
+                if owner and not Call.is_stored(value):
+                    copies.note(self, home.name, value)
             elif owner:
                 owner.resize(unsharding.whole(value, home) if Call.is_stored(value) else value)
             else:
@@ -232,6 +274,31 @@ class _Stored(_Routed):
 class Sharded(_Stored, DTensor):
     """A DTensor, of which each rank holds its part."""
 
+    def data_ptr(self) -> int:
+        """It tells tensors apart, but is no address: native code would read past the shard."""
+        local = _torch.local_tensor(self)
+        return (local.data_ptr() or id(local)) | _NO_ADDRESS
+
+    def storage(self) -> Any:
+        home = layout.home_of(self)
+        raise UsageError(
+            f"{home.name if home else 'This tensor'} is sharded, so no rank has its memory. To "
+            "write it with safetensors or the like, take it from full_state_dict(model)."
+        )
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """torch shows this one to no `__torch_function__`."""
+        if home := layout.home_of(self):
+            _refuse_new_layout("set_", home)
+        return super().set_(*args, **kwargs)
+
+    def share_memory_(self) -> Any:
+        _torch.local_tensor(self).share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(_torch.local_tensor(self).is_shared())
+
     @staticmethod
     def __tensor_unflatten__(*arguments: Any) -> Tensor:
         """A compiler must get back the class that it took apart. With no `Home` it is not routed."""
@@ -243,7 +310,9 @@ class Sharded(_Stored, DTensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """What autograd computes, such as a sum of two gradients, must be one of us too."""
         # In torch 2.9 a view must have its base's class, and DTensor makes only its own.
-        bases = [base for base in tensors_in(args) if op.is_view and type(base) is Sharded]
+        bases: list[Any] = [
+            base for base in tensors_in(args) if op.is_view and type(base) is Sharded
+        ]
         try:
             for base in bases:
                 base.__class__ = DTensor

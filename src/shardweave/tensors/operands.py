@@ -79,6 +79,14 @@ class Call:
         return self.kwargs.get("out")
 
     @property
+    def overwrites_by_collective(self) -> bool:
+        """Whether it is one of `torch.distributed`'s, and its first argument is not a plain tensor."""
+        module = getattr(self.function, "__module__", None)
+        return module == torch.distributed.all_reduce.__module__ and any(
+            map(home_of, tensors_in(self.args[:1] or self.kwargs.get("tensor")))
+        )
+
+    @property
     def owners(self) -> list[Owner]:
         return list(filter(None, map(owner_of, self.stored)))
 

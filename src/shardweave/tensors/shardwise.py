@@ -125,6 +125,8 @@ def _pointwise(call: Call) -> Any:
         return [layout.stored_like(r, like) if call.is_stored(like) else r for r, like in pairs]
     if result is NotImplemented or not isinstance(result, Tensor):
         return NotImplemented
+    if result.shape != _torch.local_tensor(like).shape:  # It took no values from `like`.
+        return NotImplemented
     return like if args and result is args[0] else layout.stored_like(result, like)
 
 

@@ -156,6 +156,8 @@ def run(call: Call) -> Any:
 
     is_quantised = any(origin.home.encoding for origin in origins)
     result = _run_on_quantised(call, operand) if is_quantised else call.with_tensors(operand)
+    if call.overwrites_by_collective:
+        _mark_as_edited(result, [origin.whole for origin in origins])
     for origin in origins:
         if origin.is_edited:
             layout.require_same(foreign, origin.home)
@@ -165,6 +167,13 @@ def run(call: Call) -> Any:
         if is_mixed and _ORIGIN not in vars(tensor):
             tensor.__class__ = Tensor
     return _marked(result, call, origins)
+
+
+def _mark_as_edited(work: Any, wholes: list[Tensor]) -> None:
+    """torch's collectives write to tensors unknown to autograd, and perhaps only later."""
+    if isinstance(work, torch.distributed.Work):
+        work.wait()
+    torch.autograd.graph.increment_version(wholes)
 
 
 def _run_on_quantised(call: Call, operand: Callable[[Tensor], Tensor]) -> Any:
