@@ -6,7 +6,7 @@ import pytest
 import torch
 from models import Stack, features, mean_square
 from prodigyopt import Prodigy
-from ranks import on_ranks
+from ranks import on_ranks, rank
 from reference import Twins, close, own_slice, sgd
 
 import shardweave as sw
@@ -107,3 +107,21 @@ def test_lbfgs_on_shards():
 
         optimizer.step(closure)
     close(sw.full_state_dict(twins.model), dict(twins.reference.state_dict()), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_averaged", [False, True])
+@on_ranks(2)
+def test_a_parameter_beside_the_model_warns_unless_it_is_averaged(is_averaged):
+    model, temperature = (
+        sw.shard(Stack(1), sw.init(device="cpu")),
+        torch.ones((), requires_grad=True),
+    )
+    (mean_square(model, features(2, rank())) * temperature).backward()
+    optimizer = sgd([*model.parameters(), temperature])
+    if is_averaged:
+        torch.distributed.all_reduce(temperature.grad)
+        optimizer.step()
+    else:
+        with pytest.warns(sw.ShardweaveWarning, match="in no sharded model"):
+            optimizer.step()
+    assert temperature < 1

@@ -409,8 +409,10 @@ def test_functional_transforms_of_a_sharded_model():
         torch.func.jacrev(twins.model)(x)
     plain = sw.full_state_dict(twins.model)
 
-    def gradient(model):
-        return torch.func.grad(lambda p: torch.func.functional_call(model, p, x).sum())(plain)
+    def gradient(model, state=plain):
+        return torch.func.grad(lambda p: torch.func.functional_call(model, p, x).sum())(state)
 
+    with pytest.raises(sw.ShardweaveError, match="Pass whole tensors"):
+        gradient(twins.model, twins.model.state_dict())
     close(*map(gradient, twins.both()))
     twins.check()

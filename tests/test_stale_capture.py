@@ -9,6 +9,7 @@ import random
 import sys
 import time
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -532,3 +533,13 @@ def test_recomputing_a_block_with_its_own_generator_is_refused(source):
     sw.shard(model, sw.init(device="cpu"), wrap=wrap)
     with pytest.raises(sw.ShardweaveError, match=r"Recomputing layers\.1 gives another result"):
         mean_square(model, features(2)).backward()
+
+
+@pytest.mark.parametrize("mode", ["shard", "parallelize"])
+@on_ranks(1)
+def test_a_librarys_forward_that_is_patched_later_counts(mode):
+    twins = Twins(mode, Stack(1), mean_square, features(4))
+    twins.train(sgd, steps=4)
+    with mock.patch.object(nn.LayerNorm, "forward", lambda self, x: x * self.weight + self.bias):
+        twins.check()
+    twins.check()

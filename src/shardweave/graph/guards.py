@@ -82,7 +82,9 @@ class Snapshot:
             return values.shape, values.dtype.str, hash(values.tobytes())
         if kind is Kind.FUNCTION:
             return item.__code__
-        return item if kind is Kind.CLASS or type(item) is types.ModuleType else type(item)
+        if kind is Kind.CLASS:  # Users patch the `forward` of libraries' classes too.
+            return item, [vars(base).get("forward") for base in item.__mro__]
+        return item if type(item) is types.ModuleType else type(item)
 
     def _children(self, item: Any, kind: Kind) -> Children:
         if kind is Kind.MODULE:

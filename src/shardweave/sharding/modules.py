@@ -197,7 +197,8 @@ def _without_gathering(method: Any) -> Any:
 
 @functools.cache
 def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn.Module]:
-    inner = original.forward
+    def inner(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return original.forward(self, *args, **kwargs)  # It may be patched later.
 
     def scoped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         bound: Binding = getattr(self, BINDING)
@@ -205,7 +206,7 @@ def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn
         with bound.engine.running(bound.name, rows):
             return inner(self, *args, **kwargs)
 
-    @functools.wraps(inner)
+    @functools.wraps(original.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         bound: Binding | None = getattr(self, BINDING, None)
         eager = bound and not torch.compiler.is_dynamo_compiling() and bound.sharding.stored

@@ -1,10 +1,12 @@
 """Keeps optimizers from training in vain, through torch's step hooks."""
 
 import functools
+import warnings
 import weakref
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -12,7 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from shardweave import _torch
-from shardweave.errors import UsageError
+from shardweave.errors import ShardweaveWarning, UsageError
 from shardweave.tensors import layout, stages
 from shardweave.tensors.kinds import Sharded
 from shardweave.tensors.superseded import Superseded, successor_of
@@ -28,6 +30,7 @@ class _Before(NamedTuple):
 
 
 _stepping: weakref.WeakKeyDictionary[Optimizer, _Before] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def retire(old: Tensor, name: str) -> None:
@@ -77,10 +80,30 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             if home := layout.home_of(tensor):
                 is_pipelined |= home.fabric.layout.pipeline > 1
                 _shard_whole_state(optimizer.state.get(tensor, {}), tensor, home)
+    if optimizer not in _checked:
+        _checked.add(optimizer)
+        _warn_of_unaveraged_gradients(optimizer)
     if is_pipelined and isinstance(optimizer, LBFGS):
         raise _sums_over_stages(optimizer)
     if is_pipelined:
         _stepping[optimizer] = _Before(stages.numbers_read, _settings(optimizer))
+
+
+def _warn_of_unaveraged_gradients(optimizer: Optimizer) -> None:
+    """A head or a temperature that is trained beside the model, but is no part of it."""
+    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    home = next(filter(None, map(layout.home_of, tensors)), None)
+    plain = [each for each in tensors if type(each) in (Tensor, Parameter) and each.requires_grad]
+    if home is None or not plain or home.fabric.layout.pipeline > 1:
+        return
+    gradients = [each.grad.to_dense() for each in plain if each.grad is not None]
+    if not layout.are_same(gradients, home.fabric, "comparing unsharded parameters' gradients"):
+        warnings.warn(
+            "This optimizer also trains parameters that are in no sharded model, and their "
+            "gradients differ between ranks. Make them part of the model, or shard their module too.",
+            ShardweaveWarning,
+            stacklevel=1,
+        )
 
 
 def _shard_whole_state(state: dict[str, Any], parameter: Tensor, home: layout.Home) -> None:

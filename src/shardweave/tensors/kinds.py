@@ -309,6 +309,7 @@ class Sharded(_Stored, DTensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """What autograd computes, such as a sum of two gradients, must be one of us too."""
+        home = next(filter(None, map(layout.home_of, tensors_in(args))), None)
         # In torch 2.9 a view must have its base's class, and DTensor makes only its own.
         bases: list[Any] = [
             base for base in tensors_in(args) if op.is_view and type(base) is Sharded
@@ -317,10 +318,16 @@ class Sharded(_Stored, DTensor):
             for base in bases:
                 base.__class__ = DTensor
             result = super().__torch_dispatch__(op, types, args, kwargs)  # type: ignore[no-untyped-call]
+        except RuntimeError as error:
+            if home is None or "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise UsageError(
+                f"{op} got a sharded tensor made from {home.name} by a way that hides it, as "
+                "torch.func's transforms do. Pass whole tensors, from full_state_dict(model)."
+            ) from error
         finally:
             for base in bases:
                 base.__class__ = Sharded
-        home = next(filter(None, map(layout.home_of, tensors_in(args))), None)
         for tensor in (each for each in tensors_in(result) if type(each) is DTensor):
             if home is None:
                 tensor.__class__ = Sharded

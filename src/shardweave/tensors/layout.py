@@ -119,17 +119,21 @@ def from_first_rank(whole: Tensor, home: Home) -> None:
 
 def require_same(values: Sequence[Tensor], home: Home) -> None:
     """Refuse an edit by values that differ between ranks, of which each would keep a part."""
-    data = home.fabric.data
-    if data.size == 1 or not values:
-        return
-    with aside():
-        own = [figure for value in values for figure in _fingerprint(value)]
-    first, *others = data.fold([own], union, f"editing {home.name}")
-    if not all(_are_close(first, other) for other in others):
+    if values and not are_same(values, home.fabric, f"editing {home.name}"):
         raise UsageError(
             f"{home.name} is edited with values that differ between ranks, so no one model would "
             "result. Seed the ranks alike, or average or broadcast the values first."
         )
+
+
+def are_same(values: Sequence[Tensor], fabric: Fabric, label: str) -> bool:
+    """Whether all data ranks have these values."""
+    if fabric.data.size == 1:
+        return True
+    with aside():
+        own = [figure for value in values for figure in _fingerprint(value)]
+    first, *others = fabric.data.fold([own], union, label)
+    return all(_are_close(first, other) for other in others)
 
 
 def _fingerprint(value: Tensor) -> list[tuple[float, float]]:
