@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import os
+import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -421,6 +422,14 @@ def is_capturing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+_tracing = threading.local()
+
+
+def is_in_fake_tracing() -> bool:
+    """Unlike `is_capturing`, false while a compiler makes fake tensors of its own."""
+    return getattr(_tracing, "is_on", False)
+
+
 def new_fake_mode(symbolic: bool) -> FakeTensorMode:
     shapes = None
     if symbolic:
@@ -438,11 +447,12 @@ def fake_tracing(mode: FakeTensorMode) -> Iterator[None]:
     log = logging.getLogger(fake_tensor.__name__)
     was_disabled, log.disabled = log.disabled, True
     dispatcher = enable_python_dispatcher() if mode.shape_env else contextlib.nullcontext()
+    was_on, _tracing.is_on = is_in_fake_tracing(), True
     try:
         with dispatcher, mode, torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        log.disabled = was_disabled
+        log.disabled, _tracing.is_on = was_disabled, was_on
 
 
 def as_parameter(tensor: torch.Tensor) -> Any:

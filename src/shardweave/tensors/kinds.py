@@ -177,7 +177,7 @@ class Unsharded(_Routed):
 
 
 def _refuse_capture_of_gradient(parameter: Tensor) -> None:
-    if _torch.is_capturing() and not _is_being_compiled():
+    if _torch.is_in_fake_tracing():
         raise CaptureError(f"it uses the .grad of {getattr(parameter, HOME).name}")
 
 
