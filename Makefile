@@ -27,7 +27,7 @@ demo: .venv/ready
 
 # Two workers, so that one computes while the other waits for a compiler or a timeout.
 test: .venv/ready
-	$(BIN)/$(PYTEST) -n 2 --dist loadfile
+	$(BIN)/$(PYTEST) -n 2 --dist worksteal
 
 test-commands: .venv/ready
 	$(BIN)/$(PYTEST) -n 2 --dist loadfile tests/ecosystem/test_cli.py \

@@ -212,6 +212,8 @@ class Caching(Stack):
 def test_caches_of_constants_are_captured_and_keep_no_fake():
     ramp.cache_clear()
     assert losses_with(lambda: mean_square, model=Caching(1)).step.is_captured
+    made_later = functools.cache(lambda: torch.arange(3.0).sum())
+    assert losses_with(lambda: scaled_by(made_later)).step.is_captured
 
 
 class Tracking(Stack):

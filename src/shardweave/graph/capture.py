@@ -1,17 +1,15 @@
 """Captures a step, once it has shown that one trace stands for every call."""
 
 import contextlib
-import functools
-import gc
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.checkpoint import CheckpointError
 
 from shardweave import _torch
 from shardweave.errors import CaptureError
-from shardweave.graph import audit, stashes
+from shardweave.graph import audit, memos, stashes
 from shardweave.graph.failures import ChangesState, FirstCall
 from shardweave.graph.guards import Snapshot, first_change
 from shardweave.graph.journal import Journal
@@ -61,7 +59,7 @@ def _undone(subject: Subject) -> Iterator[tuple[Journal, Snapshot]]:
         raise
     finally:
         journal.undo()
-        _clear_caches_of_fakes()
+        memos.clear_those_with_fakes()
 
 
 def _has_counted(before: Snapshot, after: Snapshot) -> bool:
@@ -97,22 +95,3 @@ def _refuse_lasting_effects(
         is_alike = audit.varying_part(earlier.graph) == audit.varying_part(later.graph)
     if not is_alike:
         raise subject.refusal(FirstCall, f"this call leaves state that later ones use ({changed})")
-
-
-def _clear_caches_of_fakes() -> None:
-    """`functools.cache` would hand a trace's fake tensors to whoever calls next."""
-    kind = type(functools.cache(id))
-    for cache in gc.get_referrers(kind):
-        if type(cache) is not kind or str(cache.__module__).startswith(("torch.", "sympy.")):
-            continue
-        if cache.cache_info().currsize and _holds_fake(cache, depth=4):
-            cache.cache_clear()
-
-
-def _holds_fake(item: Any, depth: int) -> bool:
-    members = gc.get_referents(item)
-    return any(isinstance(each, _torch.FakeTensor) for each in members) or any(
-        _holds_fake(each, depth - 1)
-        for each in members
-        if depth and type(each) in (dict, tuple, list)
-    )
