@@ -24,6 +24,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """The tests of faults mostly wait, so they go first, while the other worker computes."""
+    items.sort(key=lambda item: item.path.name != "test_faults.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_ranks(request, tmp_path_factory):
     os.environ["SHARDWEAVE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -65,8 +65,8 @@ class Language(Stack):
         return self.head(super().forward(self.embed(ids)))
 
 
-def plain():
-    return Language(depth=5), next_token, tokens
+def plain(depth=5):
+    return Language(depth), next_token, tokens
 
 
 def _text(rows, seed=0):
@@ -84,13 +84,13 @@ def decoder(depth=3, **changes):
     return LlamaForCausalLM(config), own_loss, _text
 
 
-def gpt2(dropout=0.0):
+def gpt2(dropout=0.0, depth=2):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     settings = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
     settings |= {"bos_token_id": 0, "eos_token_id": 0}
     config = GPT2Config(
-        vocab_size=VOCABULARY, n_embd=16, n_layer=2, n_head=2, n_positions=16, **settings
+        vocab_size=VOCABULARY, n_embd=16, n_layer=depth, n_head=2, n_positions=16, **settings
     )
     return GPT2LMHeadModel(config), own_loss, _text
 
@@ -98,31 +98,31 @@ def gpt2(dropout=0.0):
 _STILL = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
-def encoder():
+def encoder(depth=2):
     from transformers import BertConfig, BertForMaskedLM
 
     def padded(rows, seed=0):
         mask = torch.arange(6) < torch.randint(3, 7, (rows, 1), generator=draw(seed))
         return {**_text(rows, seed), "attention_mask": mask.long()}
 
-    config = BertConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **_SIZES, **_STILL)
+    config = BertConfig(vocab_size=VOCABULARY, num_hidden_layers=depth, **_SIZES, **_STILL)
     return BertForMaskedLM(config), own_loss, padded
 
 
-def encoder_decoder():
+def encoder_decoder(depth=3):
     from transformers import T5Config, T5ForConditionalGeneration
 
-    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_decoder_layers": 3}
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_decoder_layers": depth}
     config = T5Config(
         vocab_size=VOCABULARY, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0, **sizes
     )
     return T5ForConditionalGeneration(config), own_loss, _text
 
 
-def experts():
+def experts(depth=2):
     from transformers import MixtralConfig, MixtralForCausalLM
 
-    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 2, "num_local_experts": 4, **_SIZES}
+    sizes = {"num_hidden_layers": depth, "num_key_value_heads": 2, "num_local_experts": 4, **_SIZES}
     return MixtralForCausalLM(MixtralConfig(vocab_size=VOCABULARY, **sizes)), own_loss, _text
 
 
@@ -133,17 +133,17 @@ def _images(rows, seed=0):
     }
 
 
-def vision():
+def vision(depth=3):
     from transformers import ViTConfig, ViTForImageClassification
 
-    sizes = {"image_size": 16, "patch_size": 8, "num_hidden_layers": 3, "num_labels": 3}
+    sizes = {"image_size": 16, "patch_size": 8, "num_hidden_layers": depth, "num_labels": 3}
     return ViTForImageClassification(ViTConfig(**sizes, **_SIZES, **_STILL)), own_loss, _images
 
 
-def convolutional():
+def convolutional(depth=2):
     from transformers import ResNetConfig, ResNetForImageClassification
 
-    config = ResNetConfig(embedding_size=4, hidden_sizes=[8, 8], depths=[2, 1], num_labels=3)
+    config = ResNetConfig(embedding_size=4, hidden_sizes=[8, 8], depths=[depth, 1], num_labels=3)
     return ResNetForImageClassification(config).eval(), own_loss, _images
 
 

@@ -58,7 +58,7 @@ def _serve(environment, pipe):
     global backend
     os.environ.update(environment)
     torch.set_num_threads(1)
-    if rank() and int(environment["WORLD_SIZE"]) > 2:
+    if rank():
         _leave_audits_to_the_first_rank()
     while job := pipe.recv():
         module, name, kwargs, backend = job

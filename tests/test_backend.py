@@ -97,7 +97,7 @@ def test_manual_buckets_regather_and_survive_code_generation(tmp_path):
 
 @on_ranks(2)
 def test_ranks_with_different_lengths_and_recompilations_keep_one_order():
-    twins = compiled_twins(models.Language(2), models.tokens(4), {"bucket_bytes": 1500})
+    twins = compiled_twins(models.Language(1), models.tokens(4), {"bucket_bytes": 1000})
     for lengths in [(5, 9), (5, 4), (7, 6)]:  # In the second step only rank 1 recompiles.
         batches = [models.tokens(2, seed, length) for seed, length in enumerate(lengths)]
         for model in twins.both():

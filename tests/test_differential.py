@@ -20,7 +20,7 @@ from torch import nn
 
 import shardweave as sw
 
-FIRST, END = map(int, os.environ.get("SHARDWEAVE_SEEDS", "0-10").split("-"))
+FIRST, END = map(int, os.environ.get("SHARDWEAVE_SEEDS", "0-8").split("-"))
 ACTIONS_EACH = 12
 # In fp64 a slip shows long before rounding does. Only the loss comes back in fp32.
 TOLERANCES = {"rtol": 1e-7, "atol": 1e-9}

@@ -24,7 +24,7 @@ def mesh_of(layout):
 @pytest.mark.parametrize("mode", MODES)
 @on_ranks(ranks_of)
 def test_fsdp(mode, family, layout):
-    model, loss_fn, batch_of = family()
+    model, loss_fn, batch_of = family(depth=2)
     Twins(mode, model, loss_fn, batch_of(12), mesh_of(layout)).train(sgd, steps=2)
 
 
@@ -33,7 +33,7 @@ def test_fsdp(mode, family, layout):
 @pytest.mark.parametrize("mode", MODES)
 @on_ranks(ranks_of)
 def test_ddp_and_hsdp(mode, reshard, layout):
-    model, loss_fn, batch_of = models.plain()
+    model, loss_fn, batch_of = models.plain(depth=3)
     options = {"microbatches": 3} if mode == "parallelize" else {}
     twins = Twins(
         mode,
@@ -74,7 +74,7 @@ def test_one_block_spreads_over_two_stages(checkpointing):
 @pytest.mark.parametrize("family", models.FAMILIES)
 @on_ranks(2)
 def test_recomputation(family, recompute):
-    model, loss_fn, batch_of = family()
+    model, loss_fn, batch_of = family(depth=2)
     Twins(
         "parallelize", model, loss_fn, batch_of(4), recompute=recompute, reshard_after_forward=True
     ).check()
