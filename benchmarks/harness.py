@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import itertools
 import json
 import os
 import socket
@@ -115,7 +116,10 @@ def interleave(steps, rounds, warmup=2):
     import torch.distributed as dist
 
     seconds, losses = {name: [] for name in steps}, {name: [] for name in steps}
-    for number in range(warmup + rounds):
+    # An audit precedes steps 1, 2, 4, 8 and so on. They are not steady, and count for no candidate.
+    steady = (number for number in itertools.count(warmup) if (number + 1).bit_count() > 1)
+    timed = list(itertools.islice(steady, rounds))
+    for number in range(timed[-1] + 1):
         for name, step in steps.items():
             dist.barrier()
             start = time.perf_counter()
@@ -127,7 +131,10 @@ def interleave(steps, rounds, warmup=2):
             seconds[name].append(float(times.max()))
             losses[name].append(float(values.nanmean()))
     return {
-        name: {"seconds": statistics.median(seconds[name][warmup:]), "losses": losses[name]}
+        name: {
+            "seconds": statistics.median(seconds[name][n] for n in timed),
+            "losses": losses[name],
+        }
         for name in steps
     }
 
