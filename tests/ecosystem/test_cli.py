@@ -135,7 +135,10 @@ def test_a_run_that_cannot_be_resumed_is_left_as_it_is(message, finished, tmp_pa
     for path in list(folder.glob(pattern)):
         damage(path)
     before = contents()
-    assert message in execute(*train(folder, "--steps", STEPS, "--ranks", 1), status=1)
+    output = execute(*train(folder, "--steps", STEPS, "--ranks", 1), status=1)
+    assert message in output
+    if pattern.startswith("checkpoints/"):
+        assert "No checkpoint of" in output
     assert contents() == before
 
 

@@ -31,6 +31,9 @@ class Run:
         self.metrics = folder / "metrics.jsonl"
         self.model = folder / "model"
 
+    def _described(self) -> Any:
+        return json.loads(self.description.read_text(encoding="utf-8"))
+
     def refuse_if_other(self, identity: Mapping[str, Any]) -> None:
         remedy = "Choose another --output"
         if not self.description.is_file():
@@ -40,7 +43,7 @@ class Run:
                 )
             return
         try:
-            saved = json.loads(self.description.read_text(encoding="utf-8"))
+            saved = self._described()
         except ValueError as error:
             raise UsageError(f"{self.description} is damaged. {remedy}.") from error
         for key, value in identity.items():
@@ -56,18 +59,18 @@ class Run:
 
     def arithmetic(self) -> Arithmetic | None:
         """What the run began with, or None if it is yet to begin. With no record, that was fp32."""
-        recorded = json.loads(self.description.read_text(encoding="utf-8")).get("arithmetic", {})
+        recorded = self._described().get("arithmetic", {})
         return None if recorded is None else Arithmetic(**recorded)
 
     def begin_with(self, arithmetic: Arithmetic) -> None:
-        saved = json.loads(self.description.read_text(encoding="utf-8"))
+        saved = self._described()
         write_whole(
             self.description, json.dumps(saved | {"arithmetic": arithmetic._asdict()}, indent=2)
         )
 
     def signature(self) -> str:
         """What a checkpoint of this run records of it. The model's folder is free to move."""
-        saved = json.loads(self.description.read_text(encoding="utf-8"))
+        saved = self._described()
         return digest({k: v for k, v in saved.items() if k not in ("arithmetic", "model")})
 
     def tokens_checksum(self) -> str:
@@ -76,7 +79,7 @@ class Run:
 
     def began_with_tokens(self, checksum: str) -> bool:
         """A run that records no checksum is taken on trust."""
-        saved = json.loads(self.description.read_text(encoding="utf-8"))
+        saved = self._described()
         return bool(saved.get("tokens", checksum) == checksum)
 
     def lock(self) -> IO[bytes]:

@@ -19,9 +19,9 @@ class _Stream:
     """A generator, switched from the user's state to one that is derived from it and the rank."""
 
     def __init__(self, generator: torch.Generator, rank: int) -> None:
-        self.generator, self.users = generator, generator.get_state()
         with _torch.outside_transforms():
-            self.seed = zlib.crc32(generator.get_state().numpy().tobytes(), rank)
+            self.generator, self.users = generator, generator.get_state()
+            self.seed = zlib.crc32(self.users.numpy().tobytes(), rank)
         self.fresh = generator.manual_seed(self.seed).get_state()
 
     @property
