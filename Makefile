@@ -6,8 +6,9 @@ UV = $(BIN)/uv
 TESTING = pytest pytest-timeout hypothesis safetensors numpy setuptools typer rich jinja2
 VERSIONS = 2.9 2.11 2.16
 # What must hold on every supported torch, and the least that touches each of its private parts.
-CORE = tests/gpu $(addprefix tests/test_,model_cases.py pipeline_cases.py masks.py products.py \
-	checkpoints.py collectives.py backend.py nccl_rules.py)
+CORE = $(addprefix tests/,gpu runtime/test_model_cases.py runtime/test_pipeline_cases.py \
+	runtime/test_measuring.py capture/test_masks.py passes checkpoint comm/test_collectives.py \
+	comm/test_nccl_rules.py compile_backend/test_backend.py)
 SHORT = $(addprefix tests/gpu/test_parity.py::test_,bf16_is_as_near_to_fp32_as_one_process_in_bf16 \
 	a_meta_model_starts_the_same_in_every_layout the_compile_backend 'compiled[2]' \
 	'resuming_with_dropout_is_exact[2]')
@@ -30,9 +31,7 @@ test: .venv/ready
 	$(BIN)/$(PYTEST) -n 2 --dist worksteal
 
 test-commands: .venv/ready
-	$(BIN)/$(PYTEST) -n 2 --dist loadfile tests/ecosystem/test_cli.py \
-		tests/ecosystem/test_gpu_commands.py tests/ecosystem/test_examples.py \
-		tests/ecosystem/test_installs.py
+	$(BIN)/$(PYTEST) -n 2 --dist loadfile tests/cli/test_commands.py tests/project
 
 test-all: lint test test-commands test-torchrec test-xla $(VERSIONS:%=test-torch-%)
 
@@ -50,7 +49,7 @@ bench-gpu:
 	PYTHONPATH=$(CURDIR)/src $(PYTHON) benchmarks/gpu.py $(FLAGS)
 
 test-examples test-installs: test-%: .venv/ready
-	$(BIN)/$(PYTEST) tests/ecosystem/test_$*.py
+	$(BIN)/$(PYTEST) tests/project/test_$*.py
 
 # TorchRec asks for the GPU build of fbgemm, so its dependencies are listed here. The rest are .venv's.
 SITE = -c 'import site; print(site.getsitepackages()[0])'
@@ -72,10 +71,10 @@ $(VERSIONS:%=.venv-%/ready): .venv-%/ready: .venv/ready
 	touch $@
 
 test-torchrec: .venv-torchrec/ready
-	.venv-torchrec/bin/python -m $(PYTEST) tests/ecosystem/test_torchrec.py
+	.venv-torchrec/bin/python -m $(PYTEST) tests/integrations/test_torchrec.py
 
 test-xla: .venv-2.9/ready
-	.venv-2.9/bin/$(PYTEST) tests/ecosystem/test_xla.py
+	.venv-2.9/bin/$(PYTEST) tests/integrations/test_xla.py
 
 $(VERSIONS:%=test-torch-%): test-torch-%: .venv-%/ready
 	.venv-$*/bin/$(PYTEST) $(CORE)

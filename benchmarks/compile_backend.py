@@ -8,9 +8,9 @@ import workloads
 from torch._subclasses import FakeTensorMode
 
 import shardweave as sw
-from shardweave.backend import operators
-from shardweave.backend.options import Options
-from shardweave.backend.pipeline import run_passes
+from shardweave.compile_backend import operators
+from shardweave.compile_backend.options import Options
+from shardweave.compile_backend.pipeline import run_passes
 
 INDUCTORS_BUCKETING = {"bucket_all_gathers_fx": "all", "bucket_reduce_scatters_fx": "all"}
 CANDIDATES = {
@@ -32,10 +32,12 @@ def time_steps():
             model.parameters(), workloads.backward_through(compiled), batch
         )
     results = harness.interleave(steps, 7, warmup=1)
-    channel = operators.channel_of(mesh.get_group("shard").group_name, torch.device("cpu"))
-    before = channel.started
+    communicator = operators.communicator_of(
+        mesh.get_group("shard").group_name, torch.device("cpu")
+    )
+    before = communicator.started
     steps["shardweave, freed"](0)
-    return results, 3 * len(list(model.parameters())) / (channel.started - before)
+    return results, 3 * len(list(model.parameters())) / (communicator.started - before)
 
 
 def time_passes(sizes):

@@ -6,7 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import shardweave as sw
-from shardweave.graph.batches import map_tensors
+from shardweave.capture.batches import map_tensors
 
 MODES = ["shard", "parallelize"]
 

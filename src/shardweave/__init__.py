@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from shardweave.api import parallelize, shard
     from shardweave.checkpoint.loading import load
     from shardweave.checkpoint.saving import save
+    from shardweave.eager.dropin import no_sync, unsharded
+    from shardweave.eager.leaves import is_leaf
+    from shardweave.eager.whole import clip_grad_norm_, full_state_dict
     from shardweave.mesh import data_rank, init
     from shardweave.runtime.step import Step
-    from shardweave.sharding.dropin import no_sync, unsharded
-    from shardweave.sharding.leaves import is_leaf
-    from shardweave.sharding.whole import clip_grad_norm_, full_state_dict
     from shardweave.wrap.precision import Precision
 
 __all__ = [
@@ -44,9 +44,9 @@ _HOMES = {
     "checkpoint.saving": ("save",),
     "mesh": ("data_rank", "init"),
     "runtime.step": ("Step",),
-    "sharding.dropin": ("no_sync", "unsharded"),
-    "sharding.leaves": ("is_leaf",),
-    "sharding.whole": ("clip_grad_norm_", "full_state_dict"),
+    "eager.dropin": ("no_sync", "unsharded"),
+    "eager.leaves": ("is_leaf",),
+    "eager.whole": ("clip_grad_norm_", "full_state_dict"),
     "wrap.precision": ("Precision",),
 }
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -274,6 +275,14 @@ def is_in_functional_call() -> bool:
     from torch.nn.utils import stateless
 
     return is_called_from(stateless._functional_call)
+
+
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def module_called_in(frame: FrameType) -> torch.nn.Module | None:
+    """The module whose call a frame of the stack is, if it is one."""
+    return frame.f_locals["self"] if frame.f_code is _MODULE_CALL else None
 
 
 def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:

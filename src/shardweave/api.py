@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardweave.comm.fabric import Fabric
+from shardweave.capture import batches
+from shardweave.capture.tracing import CaptureTarget
+from shardweave.eager import modules
+from shardweave.eager.dropin import shard_in_place
 from shardweave.errors import UsageError
-from shardweave.graph import batches
-from shardweave.graph.tracing import Subject
 from shardweave.integrations import xla
+from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.runtime import lookups
 from shardweave.runtime.options import Options
 from shardweave.runtime.step import Step
-from shardweave.sharding import modules
-from shardweave.sharding.dropin import shard_in_place
-from shardweave.sharding.materialize import materialize
-from shardweave.sharding.state import Sharding
+from shardweave.state.materialize import materialize
+from shardweave.state.sharding import Sharding
 from shardweave.wrap.precision import Precision
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -78,9 +78,9 @@ def parallelize(
     Memory is planned for `example_batch`, so pass the largest. If this raises, the model is as it
     was.
     """
-    fabric = Fabric.of(mesh)
+    parallel_mesh = ParallelMesh.of(mesh)
     occasion = "parallelizing a model"
-    with fabric.control.together(occasion):
+    with parallel_mesh.control.together(occasion):
         if reshard_after_forward not in (True, False, "auto"):
             raise UsageError(
                 f"reshard_after_forward={reshard_after_forward!r}: use True, False or 'auto'."
@@ -88,7 +88,7 @@ def parallelize(
         if not callable(loss_fn):
             raise UsageError("loss_fn must be a function of the model and a batch.")
         reshard = None if reshard_after_forward == "auto" else bool(reshard_after_forward)
-        sharding = Sharding(model, fabric, wrap, precision, reshard)
+        sharding = Sharding(model, parallel_mesh, wrap, precision, reshard)
         options = Options.check(
             sharding,
             microbatches=microbatches,
@@ -100,15 +100,15 @@ def parallelize(
             plan=plan,
         )
         example = batches.split(example_batch, microbatches)
-    fabric.control.agree(occasion, {**sharding.facts(), "options": asdict(options)})
+    parallel_mesh.control.agree(occasion, {**sharding.facts(), "options": asdict(options)})
     indices = (t.numel() for t in batches.tensors_in(example_batch) if not t.is_floating_point())
     tables = lookups.large_tables(
-        sharding, max(fabric.control.share(occasion, max(indices, default=0)))
+        sharding, max(parallel_mesh.control.share(occasion, max(indices, default=0)))
     )
     modules.install(sharding)
     try:
         step = Step(
-            Subject(sharding, loss_fn, options.boundaries(sharding), tables), options, example
+            CaptureTarget(sharding, loss_fn, options.boundaries(sharding), tables), options, example
         )
         materialize(sharding, weights)
     except BaseException:

@@ -6,8 +6,8 @@ import torch.distributed as dist
 from reference import Twins
 
 import shardweave as sw
-from shardweave.comm.fabric import Fabric
-from shardweave.graph.batches import map_tensors
+from shardweave.capture.batches import map_tensors
+from shardweave.mesh.parallel_mesh import ParallelMesh
 
 BUDGET = "4GiB"  # Ranks that share a GPU each see all of it.
 
@@ -18,7 +18,7 @@ def device():
 
 def mesh_of(pipeline=1, replicate=1, **options):
     mesh = sw.init(pipeline=pipeline, replicate=replicate, device=device(), **options)
-    if (everyone := Fabric.of(mesh).everyone).size > 1:
+    if (everyone := ParallelMesh.of(mesh).everyone).size > 1:
         expected = dist.ProcessGroupNCCL if ranks.backend == "nccl" else strict.Backend
         assert type(everyone.backend) is expected, "NCCL was never used"
     return mesh

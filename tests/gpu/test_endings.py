@@ -17,7 +17,7 @@ from reference import stepper
 
 import shardweave as sw
 from shardweave.comm.endpoint import Endpoint
-from shardweave.comm.fabric import Fabric
+from shardweave.mesh.parallel_mesh import ParallelMesh
 
 
 def die_with_work_queued(mode, pipeline, folder):
@@ -27,7 +27,7 @@ def die_with_work_queued(mode, pipeline, folder):
     step = stepper(mode, model, mean_square, batch, mesh, **options)
     for _ in range(3):
         step(batch)
-    hardware = Fabric.of(mesh).hardware
+    hardware = ParallelMesh.of(mesh).hardware
     hardware.synchronize()
     if rank() == 1:
         # It lives long enough to report that it has started what the other waits for.

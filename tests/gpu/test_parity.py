@@ -14,7 +14,7 @@ from reference import MODES, close, own_slice, sgd, stepper, whole
 from torch import nn
 
 import shardweave as sw
-from shardweave.backend import compile_graph
+from shardweave.compile_backend import compile_graph
 from shardweave.plan import buckets
 
 both_ways = pytest.mark.parametrize("mode", MODES)

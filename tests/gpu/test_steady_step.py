@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 import shardweave as sw
 from shardweave import _torch
-from shardweave.comm.fabric import Fabric
+from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.runtime import lookups
 
 _READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
@@ -82,7 +82,7 @@ def test_no_host_sync(layout):
         return loss
 
     train()
-    hardware = Fabric.of(mesh).hardware
+    hardware = ParallelMesh.of(mesh).hardware
     with host_syncs(hardware) as seen:
         loss = train()
     assert not seen, seen
@@ -111,9 +111,11 @@ def peak_of(depth, layout, precision=None, width=128, **options):
         optimizer.zero_grad()
 
     train()
-    fabric = Fabric.of(mesh)
+    parallel_mesh = ParallelMesh.of(mesh)
     stored = sum(_torch.local_tensor(parameter).nbytes for parameter in model.parameters())
-    measured = fabric.control.fold("testing", 3 * stored + fabric.hardware.peak_bytes(train), max)
+    measured = parallel_mesh.control.fold(
+        "testing", 3 * stored + parallel_mesh.hardware.peak_bytes(train), max
+    )
     return measured, step.plan, stored
 
 
@@ -152,7 +154,7 @@ def test_what_is_gathered_does_not_grow_with_depth():
         train()
         model.zero_grad()
         gradients = sum(parameter.to_local().nbytes for parameter in model.parameters())
-        return Fabric.of(mesh).hardware.peak_bytes(train) - gradients
+        return ParallelMesh.of(mesh).hardware.peak_bytes(train) - gradients
 
     block = sum(parameter.nbytes for parameter in models.Block(128).parameters())
     assert beyond_shards(24) - beyond_shards(6) < block  # Activations grow a little.
@@ -162,11 +164,11 @@ def test_what_is_gathered_does_not_grow_with_depth():
 def test_a_planned_steps_buffers_do_not_grow_with_depth():
     def beyond_shards(depth):
         mesh, model = mesh_of(), models.Stack(depth, width=128)
-        batch, fabric = models.features(1, width=128), Fabric.of(mesh)
+        batch, parallel_mesh = models.features(1, width=128), ParallelMesh.of(mesh)
         block = sum(parameter.nbytes for parameter in model.layers[0].parameters())
         budget = 4 * depth * block // 2 + 8 * block  # Shards, gradients and Adam's, and no more.
         options = {"reshard_after_forward": True, "memory_budget": budget}
         step = stepper("parallelize", model, models.mean_square, batch, mesh, **options)
-        return (fabric.hardware.peak_bytes(lambda: step(batch)) - depth * block / 2) / block
+        return (parallel_mesh.hardware.peak_bytes(lambda: step(batch)) - depth * block / 2) / block
 
     assert beyond_shards(6) < 8 and beyond_shards(24) < 8

@@ -22,7 +22,7 @@ from shardweave.checkpoint.files import Checkpoint
 from shardweave.checkpoint.saving import finish_saves
 from shardweave.checkpoint.state import State, control_of, keyed_parameters, restore_random_state
 from shardweave.errors import CheckpointError, listing
-from shardweave.tensors import layout
+from shardweave.state.tensors import layout
 
 _OCCASION = "loading a checkpoint"
 

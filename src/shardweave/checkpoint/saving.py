@@ -20,7 +20,7 @@ from shardweave.checkpoint.state import State, control_of, random_state
 from shardweave.comm.control import Control
 from shardweave.comm.watchdog import GRACE, watchdog
 from shardweave.errors import CheckpointError
-from shardweave.sharding.state import shardings_in
+from shardweave.state.sharding import shardings_in
 
 _OCCASION = "saving a checkpoint"
 _unfinished: list["Saving"] = []
@@ -44,11 +44,11 @@ def save(
     if len(set(control.share(_OCCASION, str(folder)))) > 1:
         raise CheckpointError("Ranks passed different paths to save(). Pass one and the same.")
     for sharding in shardings_in(model):
-        if sharding.fabric.everyone.is_dry:
+        if sharding.mesh.everyone.is_dry:
             raise CheckpointError(
                 "Under torch's fake process group the weights mean nothing. Leave out save()."
             )
-        sharding.fabric.require_sound(_OCCASION)
+        sharding.mesh.require_sound(_OCCASION)
     generation = None
     # DCP works out its offsets in tensors on the default device.
     with control.together(_OCCASION), torch.device("cpu"), _torch.plainly():
@@ -181,7 +181,7 @@ def _merged(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 class Saving:
-    """A save in progress. Ranks meet through the store, which leaves the channels to training."""
+    """A save in progress. Ranks meet through the store, which leaves the communicators to training."""
 
     def __init__(self, folder: Path, generation: str, part: _Part, control: Control) -> None:
         self._folder, self._generation, self._control = folder, generation, control

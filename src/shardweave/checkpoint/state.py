@@ -10,24 +10,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardweave.comm.control import Control
+from shardweave.eager.modules import current_shardings
 from shardweave.errors import CheckpointError
-from shardweave.sharding.modules import current_shardings
-from shardweave.sharding.optimizers import follow_successors
-from shardweave.sharding.state import shardings_in
-from shardweave.sharding.state_dicts import named_state
+from shardweave.state.optimizers import follow_successors
+from shardweave.state.sharding import shardings_in
+from shardweave.state.state_dicts import named_state
 
 
 def control_of(model: nn.Module) -> Control:
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"Expected the model after the path, not {type(model).__name__}.")
     shardings = current_shardings(model)
-    return shardings[0].fabric.control if shardings else Control([0])
+    return shardings[0].mesh.control if shardings else Control([0])
 
 
 class State:
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
         shardings = shardings_in(model)
-        self._fabric = shardings[0].fabric if shardings else None
+        self._mesh = shardings[0].mesh if shardings else None
         self._parameters = {id(p.tensor): p for each in shardings for p in each.parameters}
         self._buffers = {id(b.tensor): b for each in shardings for b in each.buffers}
         self.tensors: dict[str, Tensor] = {}  # Each once, under its first name.
@@ -59,18 +59,17 @@ class State:
     def is_here(self, tensor: Tensor) -> bool:
         """False for the parameters of other pipeline stages."""
         parameter = self._parameters.get(id(tensor))
-        return not (parameter and self._fabric) or self._fabric.place.pipeline in parameter.holders
+        return not (parameter and self._mesh) or self._mesh.pipeline_rank in parameter.owners
 
     def writes(self, owner: Tensor, value: Any) -> bool:
         """Whether this rank saves its part of `value`, which is `owner` or optimizer state of it."""
-        if self._fabric is None or hasattr(value, "local_shards"):  # TorchRec's have no copies.
+        if self._mesh is None or hasattr(value, "local_shards"):  # TorchRec's have no copies.
             return True
-        stage, replica, shard = self._fabric.place
-        holder = self._buffers[id(owner)].holder if id(owner) in self._buffers else 0
+        holder = self._buffers[id(owner)].owner if id(owner) in self._buffers else 0
         if id(owner) in self._parameters:
-            holder = self._parameters[id(owner)].holders[0]
+            holder = self._parameters[id(owner)].owners[0]
         is_split = any(placement.is_shard() for placement in getattr(value, "placements", ()))
-        return stage == holder and not replica and (is_split or not shard)
+        return self._mesh.is_first_copy(holder, ["shard"] if is_split else [])
 
 
 def _plain_optimizers(optimizer: Any) -> Iterator[Optimizer]:

@@ -96,7 +96,7 @@ def train(
             require("peft", "lora")
         from shardweave.cli.launcher import launch
         from shardweave.cli.trainer import train_rank
-        from shardweave.launch import is_launched
+        from shardweave.mesh.launch import is_launched
     if is_launched():
         train_rank(settings, prepared=False)
     else:

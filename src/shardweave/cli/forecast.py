@@ -10,36 +10,40 @@ from typing import Any
 import torch
 
 from shardweave import devices
+from shardweave.capture.batches import Microbatch
+from shardweave.capture.graph_cache import CapturedGraph, GraphCache
+from shardweave.capture.tracing import CaptureTarget
 from shardweave.cli import language
-from shardweave.comm.fabric import Fabric
+from shardweave.eager import modules
 from shardweave.errors import UsageError
-from shardweave.graph.batches import Microbatch
-from shardweave.graph.tracing import Subject
-from shardweave.graph.variants import Variant, Variants
+from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.plan import search
 from shardweave.plan.cluster import Cluster, Job, rank_layouts
-from shardweave.plan.machine import Layout
+from shardweave.plan.layout import AXES, Layout
 from shardweave.plan.plan import Plan
 from shardweave.plan.workload import LEVELS, Workload
 from shardweave.report.units import duration, size, table
 from shardweave.runtime import planning
 from shardweave.runtime.options import Options
-from shardweave.sharding import modules
-from shardweave.sharding.parameter import split_of
-from shardweave.sharding.state import Sharding
+from shardweave.state.placement import Placements
+from shardweave.state.sharding import Sharding
 from shardweave.wrap.precision import Precision
 
 _MOST_LAYERS = 256
 _MOST_SHOWN = 12
 
 
-class _Imagined(Fabric):
-    """One rank with no channels, which is all that capture asks of a fabric."""
+class _Imagined(ParallelMesh):
+    """One rank with no communicators, which is all that capture asks of a mesh."""
 
     def __init__(self) -> None:
-        self.layout, self.place = Layout(), Layout(0, 0, 0)
+        self.layout, self.coordinate = Layout(), dict.fromkeys(AXES, 0)
         self.hardware, self.device = devices.HOST, devices.HOST.place
-        self.data_mesh, self.data_roles = None, []
+        self.storage_mesh, self.storage_axes = None, []
+
+    @property
+    def is_native(self) -> bool:
+        return True
 
 
 def forecast(
@@ -58,22 +62,22 @@ def forecast(
         model, _Imagined(), "auto", Precision(torch.bfloat16) if bf16 else None, None
     )
     modules.install(sharding)
-    subject = Subject(
+    subject = CaptureTarget(
         sharding, language.loss, Options.check(sharding, compile=False).boundaries(sharding), set()
     )
     device = cluster.device(bf16)
 
     @functools.cache
-    def captured(rows: int) -> tuple[Variant, planning.Costs]:
+    def captured(rows: int) -> tuple[CapturedGraph, planning.Costs]:
         example = Microbatch(torch.zeros(rows, job.seq_len, dtype=torch.long), 1.0)
-        variant = Variants(subject, imagined=True).resolve([example], training=True)[0].variant
+        variant = GraphCache(subject, imagined=True).resolve([example], training=True)[0].variant
         return variant, planning.estimates(variant, LEVELS[1:], device, fused=True)
 
     @functools.cache
     def workload(rows: int, shards: int) -> Workload:
         variant, costs = captured(rows)
         for parameter in sharding.parameters:
-            parameter.split = split_of(parameter.shape, shards)
+            parameter.placements = Placements.sharded(parameter.shape, shards)
         return Workload(planning.structure(variant, sharding), costs)
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -108,7 +112,7 @@ def forecast(
 def _row(plan: Plan, job: Job) -> dict[str, Any]:
     prediction, layout = plan.prediction, plan.machine.layout
     return {
-        **layout._asdict(),
+        **layout.sizes(),
         "schedule": plan.schedule.name if layout.pipeline > 1 else None,
         "microbatches": plan.program.microbatches,
         "step_seconds": prediction.step_seconds,

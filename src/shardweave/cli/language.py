@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from shardweave.errors import ShardweaveWarning, UsageError, listing, require
-from shardweave.sharding.weights import WeightFiles
+from shardweave.state.weights import WeightFiles
 
 _BUILT_IN_VOCABULARY = 2048
 _END = "<|end|>"

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardweave.errors import UsageError, suggest
-from shardweave.plan.machine import Layout, parse_bytes
+from shardweave.plan.layout import Layout
+from shardweave.plan.machine import parse_bytes
 from shardweave.plan.workload import LEVELS
 
 
@@ -79,7 +80,8 @@ class Settings:
                 f"--pipeline {self.pipeline} and --replicate {self.replicate} do not fit {ranks} "
                 f"ranks. Use a multiple of {self.pipeline * self.replicate} ranks."
             )
-        layout = Layout(self.pipeline, self.replicate, ranks // (self.pipeline * self.replicate))
+        shard = ranks // (self.pipeline * self.replicate)
+        layout = Layout(pipeline=self.pipeline, replicate=self.replicate, shard=shard)
         if self.global_batch < layout.data_ranks:
             raise UsageError(
                 f"--global-batch {self.global_batch} leaves some of {layout.data_ranks} data ranks "

@@ -21,11 +21,11 @@ from shardweave.cli.display import Display
 from shardweave.cli.preparation import prepare
 from shardweave.cli.runs import Run, write_whole
 from shardweave.cli.settings import Arithmetic, Settings
-from shardweave.comm.fabric import Fabric
+from shardweave.eager.whole import clip_grad_norm_, full_state_dict
 from shardweave.errors import CheckpointError, PlanError, ShardweaveError, UsageError
 from shardweave.mesh import data_rank, init
+from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.runtime.step import Step
-from shardweave.sharding.whole import clip_grad_norm_, full_state_dict
 from shardweave.wrap.precision import Precision
 
 _MOST_SKIPPED_IN_A_ROW = 5
@@ -35,12 +35,12 @@ _EXPORT_FILE_BYTES = 2 * 10**9
 
 def train_rank(settings: Settings, prepared: bool) -> None:
     layout = settings.layout(int(os.environ["WORLD_SIZE"]))
-    mesh = init(**layout._asdict(), device=settings.device, timeout=settings.timeout)
-    control = Fabric.of(mesh).control
+    device_mesh = init(**layout.sizes(), device=settings.device, timeout=settings.timeout)
+    control = ParallelMesh.of(device_mesh).control
     control.agree("starting to train", {"flags": vars(settings)})
     with control.together("preparing the data"):
         lock = None if prepared or control.index else prepare(settings, len(control.ranks))
-    Trainer(settings, mesh).train()
+    Trainer(settings, device_mesh).train()
     if lock:
         lock.close()
 
@@ -50,13 +50,14 @@ def _finite(value: float) -> float | None:
 
 
 class Trainer:
-    def __init__(self, settings: Settings, mesh: Any) -> None:
-        self.settings, self.run, self.mesh = settings, Run(Path(settings.output)), mesh
-        self.fabric, self.data_rank = Fabric.of(mesh), data_rank(mesh)
-        self.is_first = not self.fabric.control.index
+    def __init__(self, settings: Settings, device_mesh: Any) -> None:
+        self.settings, self.run = settings, Run(Path(settings.output))
+        self.device_mesh = device_mesh
+        self.mesh, self.data_rank = ParallelMesh.of(device_mesh), data_rank(device_mesh)
+        self.is_first = not self.mesh.control.index
         self.display = Display(self.is_first, settings.steps)
         torch.manual_seed(settings.seed)
-        with self.fabric.control.together("building the model"):
+        with self.mesh.control.together("building the model"):
             if not self.run.tokens.exists():
                 raise UsageError(
                     f"This host cannot see {self.run.tokens}. Put --output on a shared file system."
@@ -80,8 +81,8 @@ class Trainer:
         self.stopping = False
 
     def _choose_arithmetic(self) -> Arithmetic:
-        control, occasion = self.fabric.control, "choosing the precision"
-        prefers_bf16 = control.fold(occasion, self.fabric.hardware.prefers_bf16(), operator.and_)
+        control, occasion = self.mesh.control, "choosing the precision"
+        prefers_bf16 = control.fold(occasion, self.mesh.hardware.prefers_bf16(), operator.and_)
         chosen = None
         with control.together(occasion):
             if self.is_first:
@@ -90,7 +91,7 @@ class Trainer:
                 if began_with is None:
                     self.run.begin_with(chosen)
         arithmetic = Arithmetic(*control.share(occasion, chosen)[0])
-        is_tf32 = arithmetic.tf32 and self.fabric.hardware.allow_tf32()
+        is_tf32 = arithmetic.tf32 and self.mesh.hardware.allow_tf32()
         self.display.say(
             f"Computing in {'bf16' if arithmetic.bf16 else 'fp32'}{', with TF32' * is_tf32}."
         )
@@ -107,11 +108,18 @@ class Trainer:
             "compile": "auto" if settings.compile is None else settings.compile,
         }
         # The same flags get the same plan, and so the same rounding, when the run is resumed.
-        saved = self.run.folder / f"plan-{digest([options, self.fabric.layout])[:8]}.json"
-        plan = self.fabric.control.share(
+        layout = self.mesh.layout
+        name = digest([options, [layout.pipeline, layout.replicate, layout.shard]])
+        saved = self.run.folder / f"plan-{name[:8]}.json"
+        plan = self.mesh.control.share(
             "reading the plan", saved.read_text() if saved.exists() else None
         )[0]
-        arguments = self.model, language.loss, self.data.for_step(1, self.data_rank), self.mesh
+        arguments = (
+            self.model,
+            language.loss,
+            self.data.for_step(1, self.data_rank),
+            self.device_mesh,
+        )
         self.display.say("Capturing, planning and compiling the step.")
         try:
             step = api.parallelize(*arguments, weights=weights, plan=plan, **options)
@@ -127,7 +135,7 @@ class Trainer:
     def _resume(self) -> None:
         own = [(step, str(path)) for step, path in self.run.resumable()]
         has_any, has_model = bool(self.run.checkpoints()), self.run.model.exists()
-        found, has_any, has_model = self.fabric.control.share(
+        found, has_any, has_model = self.mesh.control.share(
             "looking for checkpoints", [own, has_any, has_model]
         )[0]
         if has_model and not found:
@@ -153,7 +161,7 @@ class Trainer:
             raise UsageError(
                 f"{self.run.folder} is already at step {self.done}. Raise --steps to go on."
             )
-        with self.fabric.control.together("resuming"):
+        with self.mesh.control.together("resuming"):
             for step, reason in unloadable.items() if self.is_first else ():
                 self.display.say(f"Skipping the checkpoint of step {step}. {reason}")
                 self.display.say(f"It is kept as {self.run.set_aside(step)}.")
@@ -202,7 +210,7 @@ class Trainer:
             "learning_rate": rate,
             "skipped": bool(self.skipped),
             "tokens_per_second": round(settings.global_batch * settings.seq_len / seconds, 1),
-            "peak_memory_bytes": self.fabric.hardware.high_water_bytes(),
+            "peak_memory_bytes": self.mesh.hardware.high_water_bytes(),
         }
 
     def _save(self, wait: bool) -> None:
@@ -243,7 +251,7 @@ class Trainer:
             while self.done < settings.steps:
                 row, opening = {**self._advance(), **opening}, {}
                 is_last = self.done == settings.steps
-                is_stopped = not is_last and self.fabric.control.fold(
+                is_stopped = not is_last and self.mesh.control.fold(
                     "checking for a signal", self.stopping, operator.or_
                 )
                 is_saved = is_last or is_stopped or not self.done % settings.save_every

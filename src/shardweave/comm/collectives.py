@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
-from shardweave.comm.channel import Channel
+from shardweave.comm.communicator import Communicator
 from shardweave.comm.endpoint import Pending
 from shardweave.comm.packing import Row, Split
 from shardweave.plan import buckets
@@ -20,10 +20,10 @@ class Bucket:
     """Which tensors travel from their own memory, and where the others lie in one packed piece."""
 
     def __init__(
-        self, channel: Channel, splits: Sequence[Split], dtypes: Sequence[torch.dtype]
+        self, communicator: Communicator, splits: Sequence[Split], dtypes: Sequence[torch.dtype]
     ) -> None:
         sizes = [math.prod(split.padded) * dtype.itemsize for split, dtype in zip(splits, dtypes)]
-        smallest = buckets.UNPACKED_BYTES if channel.native else _UNPACKED_BYTES
+        smallest = buckets.UNPACKED_BYTES if communicator.native else _UNPACKED_BYTES
         if len(splits) == 1:
             smallest = 1
         self.splits = splits
@@ -39,23 +39,29 @@ class Bucket:
 
 
 def gather(
-    channel: Channel,
+    communicator: Communicator,
     parts: Sequence[Tensor],
     splits: Sequence[Split],
     dtypes: Sequence[torch.dtype],
     label: str,
 ) -> Pending[list[Tensor]]:
     """The whole tensors of which this rank has `parts`, cast as they are copied in."""
-    if channel.size == 1 or not parts:
+    if communicator.size == 1 or not parts:
         return Pending(lambda: [part.to(dtype) for part, dtype in zip(parts, dtypes)])
-    own, device, bucket = channel.index, channel.device, Bucket(channel, splits, dtypes)
+    own, device, bucket = (
+        communicator.index,
+        communicator.device,
+        Bucket(communicator, splits, dtypes),
+    )
 
     def stack_for(index: int) -> Tensor:
-        return torch.empty(channel.size, *splits[index].padded, dtype=dtypes[index], device=device)
+        return torch.empty(
+            communicator.size, *splits[index].padded, dtype=dtypes[index], device=device
+        )
 
     stacks = {index: stack_for(index) for index in bucket.loose}
-    pieces = [stack.view(channel.size, -1) for stack in stacks.values()]
-    pieces += [bucket.row.allocate(device, channel.size)] if bucket.packed else []
+    pieces = [stack.view(communicator.size, -1) for stack in stacks.values()]
+    pieces += [bucket.row.allocate(device, communicator.size)] if bucket.packed else []
     slots = bucket.parts([piece[own] for piece in pieces])
     _torch.copy_each([split.trim(slot, own) for split, slot in zip(splits, slots)], list(parts))
 
@@ -67,7 +73,9 @@ def gather(
             )
         return [split.join(stacks[index]) for index, split in enumerate(splits)]
 
-    return channel.all_gather([piece.view(torch.uint8) for piece in pieces], label).then(unpack)
+    return communicator.all_gather([piece.view(torch.uint8) for piece in pieces], label).then(
+        unpack
+    )
 
 
 def _fill(slots: Sequence[Tensor], tensors: Sequence[Tensor | None]) -> None:
@@ -79,24 +87,26 @@ def _fill(slots: Sequence[Tensor], tensors: Sequence[Tensor | None]) -> None:
 
 
 def reduce_scatter(
-    channel: Channel,
+    communicator: Communicator,
     wholes: Sequence[Tensor | None],
     splits: Sequence[Split],
     dtype: torch.dtype,
     label: str,
 ) -> tuple[Pending[list[Tensor]], Bucket]:
     """This rank's row of each summed piece, and the bucket that reads them. None is zeros."""
-    bucket = Bucket(channel, splits, [dtype] * len(splits))
+    bucket = Bucket(communicator, splits, [dtype] * len(splits))
     pieces = []
     for index in bucket.loose:
         split = splits[index]
         if (whole := wholes[index]) is None:
-            stack = torch.zeros(channel.size, *split.padded, dtype=dtype, device=channel.device)
+            stack = torch.zeros(
+                communicator.size, *split.padded, dtype=dtype, device=communicator.device
+            )
         else:
             stack = split.stack(whole)
-        pieces.append(stack.to(dtype).contiguous().view(channel.size, -1))
+        pieces.append(stack.to(dtype).contiguous().view(communicator.size, -1))
     if bucket.packed:
-        buffer, pairs = bucket.row.allocate(channel.device, channel.size), []
+        buffer, pairs = bucket.row.allocate(communicator.device, communicator.size), []
         for index, slot in zip(bucket.packed, bucket.row.views(buffer)):
             if (whole := wholes[index]) is None:
                 slot.zero_()
@@ -104,19 +114,19 @@ def reduce_scatter(
                 pairs += splits[index].spread(whole, slot)
         _torch.copy_each([target for target, _ in pairs], [source for _, source in pairs])
         pieces.append(buffer.view(dtype))
-    return channel.reduce_scatter(pieces, label), bucket
+    return communicator.reduce_scatter(pieces, label), bucket
 
 
 def all_reduce(
-    channel: Channel,
+    communicator: Communicator,
     tensors: Sequence[Tensor | None],
     shapes: Sequence[Sequence[int]],
     dtype: torch.dtype,
     label: str,
 ) -> Pending[list[Tensor]]:
-    """The sum of each tensor over the channel, in new memory. None is zeros."""
+    """The sum of each tensor over the communicator, in new memory. None is zeros."""
     row = Row(shapes, [dtype] * len(shapes))
-    buffer = row.allocate(channel.device)
+    buffer = row.allocate(communicator.device)
     views = row.views(buffer)
     _fill(views, tensors)
-    return channel.all_reduce([buffer.view(dtype)], label).then(lambda _: views)
+    return communicator.all_reduce([buffer.view(dtype)], label).then(lambda _: views)

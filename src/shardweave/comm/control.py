@@ -30,9 +30,9 @@ class Control:
     """Ranks that come for different occasions, or with an error, all raise, and all can go on."""
 
     def __init__(self, ranks: Sequence[int]) -> None:
-        self._channel = Tree("control", ranks)
+        self._communicator = Tree("control", ranks)
         self._lifeline = Endpoint("lifeline", ranks)
-        self.ranks, self.index = self._channel.ranks, self._channel.index
+        self.ranks, self.index = self._communicator.ranks, self._communicator.index
 
     def is_gone(self, rank: int) -> bool:
         return self._lifeline.is_gone(rank)
@@ -60,7 +60,7 @@ class Control:
             "value": value,
         }
         with watchdog.doing(watchdog.activity or occasion):
-            outcome: _Envelope = self._channel.fold(own, merge_envelopes)
+            outcome: _Envelope = self._communicator.fold(own, merge_envelopes)
         if len(outcome["doing"]) > 1:
             doers = sorted((rank, doing) for doing, rank in outcome["doing"].items())
             doings = ", while ".join(f"rank {rank} is {doing}" for rank, doing in doers)

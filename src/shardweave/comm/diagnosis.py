@@ -7,9 +7,9 @@ _MOST_SHOWN = 8
 
 
 class Wait(NamedTuple):
-    channel: str
+    communicator: str
     members: Sequence[int]
-    number: int  # How many operations the channel had started, this one included.
+    number: int  # How many operations the communicator had started, this one included.
     label: str
     on_device: bool = False  # If so, a member that has started it may only have queued it.
 
@@ -24,7 +24,7 @@ class TorchsCall(NamedTuple):
 class Report(NamedTuple):
     activity: str
     wait: Wait | None
-    # For each channel, how many operations it has started, and the labels of the latest.
+    # For each communicator, how many operations it has started, and the labels of the latest.
     history: Mapping[str, tuple[int, Sequence[str]]]
     # For each of torch's own process groups, how many collectives it has started.
     torchs_counts: Mapping[str, int]
@@ -36,11 +36,11 @@ class Report(NamedTuple):
             data[0], data[1] and Wait(*data[1]), data[2], data[3], data[4] and TorchsCall(*data[4])
         )
 
-    def started(self, channel: str) -> int:
-        return self.history[channel][0] if channel in self.history else 0
+    def started(self, communicator: str) -> int:
+        return self.history[communicator][0] if communicator in self.history else 0
 
-    def labels(self, channel: str) -> dict[int, str]:
-        count, latest = self.history.get(channel, (0, ()))
+    def labels(self, communicator: str) -> dict[int, str]:
+        count, latest = self.history.get(communicator, (0, ()))
         return dict(enumerate(latest, start=count - len(latest) + 1))
 
     def __str__(self) -> str:
@@ -56,7 +56,7 @@ def absentees(reports: Mapping[int, Report], rank: int) -> Iterator[int]:
     """The ranks that have not yet started what `rank` waits for."""
     if wait := reports[rank].wait:
         for member in wait.members:
-            if member in reports and reports[member].started(wait.channel) < wait.number:
+            if member in reports and reports[member].started(wait.communicator) < wait.number:
                 yield member
 
 
@@ -116,9 +116,9 @@ def divergence(reports: Mapping[int, Report], rank: int) -> str | None:
     wait = reports[rank].wait
     assert wait is not None
     remedy = "All ranks must run the same modules, and call shardweave, in the same order."
-    own = reports[rank].labels(wait.channel)
+    own = reports[rank].labels(wait.communicator)
     for other in (member for member in wait.members if member in reports):
-        theirs = reports[other].labels(wait.channel)
+        theirs = reports[other].labels(wait.communicator)
         for number in sorted(own.keys() & theirs.keys()):
             if own[number] != theirs[number]:
                 return (

@@ -86,7 +86,7 @@ class Endpoint:
             self.backend = self._host = _torch.new_fake_backend(self.index, self.size)
         elif self.size > 1:
             watchdog.start()
-            (watchdog.lifelines if purpose == "lifeline" else watchdog.channels).append(self)
+            (watchdog.lifelines if purpose == "lifeline" else watchdog.communicators).append(self)
             watchdog.connect(self._next("a connection"), self._connect)
 
     def _connect(self) -> None:

@@ -22,11 +22,11 @@ class DeviceQueue:
         self._oldest: tuple[Wait, float] | None = None
 
     def post(self, wait: Wait, works: Sequence[Any]) -> None:
-        self._posted[wait.channel, wait.number] = wait, works
+        self._posted[wait.communicator, wait.number] = wait, works
 
     def awaited(self, wait: Wait, event: Event) -> None:
         self._awaited.append((wait, event))
-        self._posted.pop((wait.channel, wait.number), None)
+        self._posted.pop((wait.communicator, wait.number), None)
 
     def oldest_wait(self) -> tuple[Wait, float] | None:
         """What the device must finish next, and since when that has been so."""

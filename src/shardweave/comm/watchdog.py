@@ -61,7 +61,7 @@ class Watchdog:
         self.activity: object = None  # Anything whose str() says what this rank is doing.
         self.waiting: tuple[Wait, float] | None = None
         self.queue = DeviceQueue()
-        self.channels: list[Watched] = []
+        self.communicators: list[Watched] = []
         self.lifelines: list[Watched] = []  # Never closed, so only death breaks them.
         self.fault: str | None = None
         self._reports: dict[int, Report] = {}
@@ -153,18 +153,20 @@ class Watchdog:
         previous(kind, error, trace)
 
     def _native(self) -> list[Watched]:
-        return [each for each in self.channels if each.native and each.backend is not None]
+        return [each for each in self.communicators if each.native and each.backend is not None]
 
     def _stop(self) -> None:
         """At exit. Other ranks may still need what this one has queued."""
         if (native := self._native()) and not self.fault:
             with self.doing("exiting"):
-                for hardware in {channel.hardware for channel in native}:
+                for hardware in {communicator.hardware for communicator in native}:
                     hardware.synchronize()
             if self.fault:
                 teardown.end_process(self.fault)
             self._stopping.set()
-            ended = [self._connector.submit(channel.backend.shutdown) for channel in native]
+            ended = [
+                self._connector.submit(communicator.backend.shutdown) for communicator in native
+            ]
             futures.wait(ended, _SHUTDOWN_SECONDS)
         self._stopping.set()
         if self._thread:
@@ -174,17 +176,22 @@ class Watchdog:
         frame = _main_frame()
         activity = self.activity or f"running {user_line(traceback.extract_stack(frame))}"
         history = {}
-        for channel in list(self.channels):
-            started, labels = channel.started, list(channel.labels) if wait else []
-            history[channel.name] = (started, labels if started == channel.started else [])
+        for communicator in list(self.communicators):
+            started, labels = communicator.started, list(communicator.labels) if wait else []
+            history[communicator.name] = (
+                started,
+                labels if started == communicator.started else [],
+            )
         call = None if self.activity else torchs_calls.current(frame)
         return Report(str(activity), wait, history, torchs_calls.counts(), call)
 
     def _watch(self) -> None:
         next_look = 0.0
         while not self.fault and not self._stopping.wait(_TICK):
-            for channel in self._native()[:1]:  # Or a query would take memory on the first GPU.
-                channel.hardware.activate()
+            for communicator in self._native()[
+                :1
+            ]:  # Or a query would take memory on the first GPU.
+                communicator.hardware.activate()
             current, now = self.queue.oldest_wait() or self.waiting, time.monotonic()
             stuck = (
                 current if current and (now - current[1] > _TICK or self._lost_connection) else None
@@ -211,11 +218,16 @@ class Watchdog:
         if posted and posted is self._posted and (death := self._death(posted.members)):
             return death
         self._posted = posted
-        for channel in self._native():
-            if _torch.has_failed(channel.backend):
-                latest = Wait(channel.name, channel.ranks, channel.started, channel.labels[-1])
+        for communicator in self._native():
+            if _torch.has_failed(communicator.backend):
+                latest = Wait(
+                    communicator.name,
+                    communicator.ranks,
+                    communicator.started,
+                    communicator.labels[-1],
+                )
                 detail = "NCCL reported an error, which it has printed."
-                return self._death(channel.ranks) or self._failure(latest, detail)
+                return self._death(communicator.ranks) or self._failure(latest, detail)
         return None
 
     def _ask(self, method: str, *arguments: Any) -> Any:
@@ -285,12 +297,12 @@ class Watchdog:
                 answer = self.store.ask("compare_set", "fault", "", fault, patience=patience)
                 fault = answer.decode()
             self.fault = fault
-            for channel in self.channels:
-                channel.hang_up()
+            for communicator in self.communicators:
+                communicator.hang_up()
             if torchs_calls.current(_main_frame()):
                 torchs_calls.interrupt(fault)
-            backends = [channel.backend for channel in self._native()]
-            for hardware in {channel.hardware for channel in self._native()}:
+            backends = [communicator.backend for communicator in self._native()]
+            for hardware in {communicator.hardware for communicator in self._native()}:
                 hardware.poison()
                 backends += _torch.torchs_backends(hardware.place)
             if not teardown.abort_together(backends):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardweave.eager.dropin import shard_in_place
 from shardweave.errors import UsageError
-from shardweave.sharding.dropin import shard_in_place
 from shardweave.wrap.precision import Precision
 
 try:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardweave.capture.batches import tensors_in
 from shardweave.errors import UsageError
-from shardweave.graph.batches import tensors_in
 from shardweave.wrap.policies import Settings, policy
 from shardweave.wrap.units import assign, settings_by_module
 

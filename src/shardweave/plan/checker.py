@@ -59,8 +59,8 @@ def _data_faults(program: Program, structure: Structure, rank: int) -> Iterator[
     available: set[tuple[Task, int]] = set()
     tied = {
         index
-        for index, (pack, holders) in enumerate(zip(structure.packs, program.holders))
-        if rank in holders and len(holders) > 1 and pack.trained_bytes
+        for index, (pack, owners) in enumerate(zip(structure.packs, program.owners))
+        if rank in owners and len(owners) > 1 and pack.trained_bytes
     }
     untied = set(tied)
     for op in program.ranks[rank]:
@@ -142,7 +142,7 @@ def _blockers(op: Op, program: Program) -> Sequence[tuple[int, Op]]:
         return [(program.messages[op.subject].destination, op.coded(codes.RECEIVE))]
     if op.code in (codes.RECEIVE, codes.AWAIT_RECEIVE):
         return [(program.messages[op.subject].source, op.coded(codes.SEND))]
-    return [(rank, op) for rank in program.holders[op.subject]]
+    return [(rank, op) for rank in program.owners[op.subject]]
 
 
 def execution_order(program: Program, *, posts_block: bool = False) -> Iterator[tuple[int, Op]]:

@@ -13,7 +13,8 @@ from typing import Any
 
 from shardweave.errors import UsageError, suggest
 from shardweave.plan import search
-from shardweave.plan.machine import Device, Layout, Link, Machine
+from shardweave.plan.layout import Layout
+from shardweave.plan.machine import Device, Link, Machine
 from shardweave.plan.plan import Plan
 from shardweave.plan.workload import LEVELS, Workload
 
@@ -89,13 +90,12 @@ class Cluster:
         return Link(latency, bandwidth * self.bandwidth_efficiency)
 
     def machine(self, layout: Layout, device: Device) -> Machine:
-        return Machine(
-            layout,
-            device,
-            pipeline=self._link(layout.pipeline, layout.data_ranks, 1),
-            replicate=self._link(layout.replicate, layout.shard, 2 * (layout.replicate - 1)),
-            shard=self._link(layout.shard, 1, layout.shard - 1),
-        )
+        links = {
+            "pipeline": self._link(layout.pipeline, layout.data_ranks, 1),
+            "replicate": self._link(layout.replicate, layout.shard, 2 * (layout.replicate - 1)),
+            "shard": self._link(layout.shard, 1, layout.shard - 1),
+        }
+        return Machine(layout, device, links)
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,11 @@ def _candidates(job: Job, layers: int, parameters: int) -> Iterator[tuple[Layout
         ]
         for shard in sorted({*roomy[: 5 if pipeline == 1 else 1 : 2], data}):
             for size in sorted({*sizes[:1], *sizes[-1:]}):
-                yield Layout(pipeline, data // shard, shard), size, rows // size
+                yield (
+                    Layout(pipeline=pipeline, replicate=data // shard, shard=shard),
+                    size,
+                    rows // size,
+                )
 
 
 def rank_layouts(

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from shardweave.plan import buckets
 from shardweave.plan import program as codes
-from shardweave.plan.machine import Layout
+from shardweave.plan.layout import Layout
 from shardweave.plan.program import Choices, Message, Op, Program
 from shardweave.plan.schedules import Action, Costs, Schedule
 from shardweave.plan.workload import Cost, Structure, Task
@@ -30,7 +30,7 @@ def lower(
     schedule: Schedule,
     choices: Choices,
     layout: Layout,
-    holders: Sequence[tuple[int, ...]] | None = None,
+    owners: Sequence[tuple[int, ...]] | None = None,
 ) -> Program:
     """No measurement enters here but through `choices`, so a saved plan gives the same program."""
     # Messages are ordered by these times, so nothing may take none.
@@ -39,19 +39,19 @@ def lower(
     placement = schedule.placement
     stage_of = [s for s, (a, b) in enumerate(pairwise(choices.cuts)) for _ in range(a, b)]
     rank_of = [placement[stage] for stage in stage_of]
-    holders = holders or _holders(structure, rank_of)
+    owners = owners or _owners(structure, rank_of)
     ranks = [_Rank(row, structure, choices, stage_of, layout) for row in schedule.ranks]
     messages = _weave_messages(ranks, structure, stage_of, rank_of, schedule, timeline)
     bucket_ids: dict[tuple[int, ...], int] = defaultdict(lambda: len(bucket_ids))
     for index, rank in enumerate(ranks):
         rank.weave_gathers(bucket_ids)
         rank.weave_reductions(bucket_ids)
-        for pack, owners in enumerate(holders):
-            if index in owners and len(owners) > 1 and structure.packs[pack].trained_bytes:
+        for pack, placed in enumerate(owners):
+            if index in placed and len(placed) > 1 and structure.packs[pack].trained_bytes:
                 rank.epilogue.append(Op(codes.TIE, pack))
     ops = [list(rank.ops()) for rank in ranks]
     return Program(
-        ops, list(bucket_ids), messages, stage_of, rank_of, holders, schedule.microbatches
+        ops, list(bucket_ids), messages, stage_of, rank_of, owners, schedule.microbatches
     )
 
 
@@ -65,7 +65,7 @@ def users(structure: Structure, rank_of: Sequence[int]) -> list[tuple[int, ...]]
     return ranks
 
 
-def _holders(structure: Structure, rank_of: Sequence[int]) -> list[tuple[int, ...]]:
+def _owners(structure: Structure, rank_of: Sequence[int]) -> list[tuple[int, ...]]:
     """Unused parameters stay with the rest of their unit, where they would be needed."""
     pairs = list(zip(structure.packs, users(structure, rank_of)))
     home = {pack.name: ranks[:1] for pack, ranks in pairs if ranks}

@@ -1,27 +1,17 @@
 """The cost model: how fast devices compute and links carry."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from shardweave.errors import UsageError
-
-
-class Layout(NamedTuple):
-    pipeline: int = 1
-    replicate: int = 1
-    shard: int = 1
-
-    @property
-    def data_ranks(self) -> int:
-        return self.replicate * self.shard
-
-    def __str__(self) -> str:
-        return f"pipeline {self.pipeline} × replicate {self.replicate} × shard {self.shard}"
+from shardweave.plan.layout import Layout
 
 
 @dataclass(frozen=True)
 class Link:
+    """The connection between the ranks along one mesh axis."""
+
     latency: float = 0.0  # Seconds for the smallest collective.
     bandwidth: float = 1e18  # Bytes that one rank sends per second.
     processor_share: float = 0.0  # The part of a transfer's time that is taken from compute.
@@ -32,6 +22,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Device:
+    """How fast one device multiplies and copies."""
+
     flops: float
     memory_bandwidth: float
     launch_seconds: float = 5e-6
@@ -46,11 +38,11 @@ class Device:
 
 @dataclass(frozen=True)
 class Machine:
+    """All that the planner knows of the hardware, whether measured or described."""
+
     layout: Layout
     device: Device
-    pipeline: Link = Link()
-    replicate: Link = Link()
-    shard: Link = Link()
+    links: Mapping[str, Link]  # By axis.
     staged: bool = False  # Whether a reduction receives every peer's part before it sums.
 
 

@@ -83,7 +83,7 @@ class Plan:
         structure = self.workload.structure
         return {
             "format": FORMAT,
-            "layout": self.machine.layout._asdict(),
+            "layout": self.machine.layout.sizes(),
             "segments": structure.segments,
             "packs": [pack.parameters for pack in structure.packs],
             "schedule": {"name": self.schedule.name, "ranks": self.schedule.ranks},
@@ -162,7 +162,7 @@ def saved_decisions(
         if data["format"] != FORMAT:
             raise PlanError(f"The plan has format {data['format']}, not {FORMAT}. {remedy}")
         for key, value in (
-            ("layout", machine.layout._asdict()),
+            ("layout", machine.layout.sizes()),
             ("segments", list(structure.segments)),
             ("packs", [list(pack.parameters) for pack in structure.packs]),
         ):

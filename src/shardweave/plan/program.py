@@ -43,7 +43,7 @@ class Program:
     messages: Sequence[Message]
     stage_of: Sequence[int]  # By segment.
     rank_of: Sequence[int]  # By segment.
-    holders: Sequence[tuple[int, ...]]  # The ranks that store each pack.
+    owners: Sequence[tuple[int, ...]]  # The ranks that store each pack.
     microbatches: int
 
 

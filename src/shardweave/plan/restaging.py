@@ -9,14 +9,14 @@ from shardweave.plan.workload import Structure
 
 
 def stages(
-    structure: Structure, holders: Sequence[tuple[int, ...]], ranks: int
+    structure: Structure, owners: Sequence[tuple[int, ...]], ranks: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The cuts, and the rank of each stage. A segment runs where its parameters are."""
     allowed = [set(range(ranks)) for _ in structure.segments]
-    for pack, owners in zip(structure.packs, holders):
+    for pack, placed in zip(structure.packs, owners):
         lookups = (task for task, table in structure.lookups if table in pack.parameters)
         for task in (*pack.readers, *pack.writers, *lookups):
-            allowed[task.segment] &= set(owners)
+            allowed[task.segment] &= set(placed)
     remedy = "Pass an example batch that takes this path, or use pipeline=1."
     if torn := [name for name, choice in zip(structure.segments, allowed) if not choice]:
         raise PlanError(

@@ -36,7 +36,7 @@ class Request:
     microbatches: int = 1
     schedule: str | Schedule = "auto"
     cuts: tuple[int, ...] | None = None
-    holders: Sequence[tuple[int, ...]] | None = None
+    owners: Sequence[tuple[int, ...]] | None = None
     levels: Sequence[str] = LEVELS  # Those allowed, from least recomputation to most.
     budget: int | None = None
     effort: int = 400_000  # Roughly, how many operations each schedule's search may simulate.
@@ -47,12 +47,12 @@ def assemble(
     machine: Machine,
     schedule: Schedule,
     choices: Choices,
-    holders: Sequence[tuple[int, ...]] | None = None,
+    owners: Sequence[tuple[int, ...]] | None = None,
 ) -> Plan:
     """The plan that follows from given decisions."""
     costs = workload.mixed(choices.levels)
     structure = workload.structure
-    program = lower(structure, schedule, choices, machine.layout, holders)
+    program = lower(structure, schedule, choices, machine.layout, owners)
     prediction = simulate(program, structure, costs, machine, workload.resident_bytes)
     return Plan(workload, machine, schedule, choices, program, prediction)
 
@@ -164,7 +164,9 @@ class _Search:
     def _stage_costs(self, cuts: Sequence[int], rung: int) -> list[Costs]:
         costs = self.workload.mixed(self._levels(rung))
         middle = costs[Task("F", self.segments // 2)]
-        hop = self.machine.pipeline.seconds(max((i.nbytes for i in middle.inputs), default=0))
+        hop = self.machine.links["pipeline"].seconds(
+            max((i.nbytes for i in middle.inputs), default=0)
+        )
         return stage_costs(costs, cuts, hop)
 
     def _build(self, costs: list[Costs], effort: int) -> Schedule:
@@ -224,7 +226,7 @@ class _Search:
             pace = tuple(tuple(map(stage.time, "FBW")) for stage in costs)
             choices = Choices(knobs.cuts, self._levels(knobs.rung), kept, *knobs[3:], pace)
             self.plans[knobs] = assemble(
-                self.workload, self.machine, schedule, choices, self.request.holders
+                self.workload, self.machine, schedule, choices, self.request.owners
             )
         return self.plans[knobs]
 
@@ -283,7 +285,7 @@ class _Search:
     def start(self) -> _Knobs:
         layout = self.machine.layout
         bucket = natural_bucket_bytes(
-            self.machine.shard if layout.shard > 1 else self.machine.replicate
+            self.machine.links["shard" if layout.shard > 1 else "replicate"]
         )
         sizes = sorted(
             max(p.gathered_bytes, p.gradient_bytes) for p in self.workload.structure.packs

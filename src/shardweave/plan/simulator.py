@@ -120,7 +120,7 @@ class _Simulation:
         self.reached: dict[tuple[int, Op], float] = {}
         self.ranks = []
         for rank in range(len(program.ranks)):
-            own = [p for p, holders in zip(self.packs, program.holders) if rank in holders]
+            own = [p for p, owners in zip(self.packs, program.owners) if rank in owners]
             stored, trained = sum(p.stored_bytes for p in own), sum(p.trained_bytes for p in own)
             self.ranks.append(_Rank(stored, trained, resident_bytes))
 
@@ -148,7 +148,7 @@ class _Simulation:
     def transfer(self, index: int, name: str, op: Op, nbytes: float, ready: float) -> float:
         """Queue bytes on one of a rank's links, and return when they are through."""
         rank = self.ranks[index]
-        link: Link = getattr(self.machine, name)
+        link: Link = self.machine.links[name]
         seconds = link.seconds(nbytes)
         start = max(ready, self.link_free[index, name])
         end = self.link_free[index, name] = start + seconds
@@ -191,7 +191,7 @@ class _Simulation:
         rank.compute += cost.seconds
         rank.clock += cost.seconds
         if cost.wire_bytes:
-            rank.clock += self.machine.shard.seconds(self.remote(cost.wire_bytes))
+            rank.clock += self.machine.links["shard"].seconds(self.remote(cost.wire_bytes))
         if self.trace and cost.seconds:
             rank.spans.append(Span(op, start, rank.clock))
 
@@ -270,13 +270,13 @@ class _Simulation:
         if (source, send) in self.reached and (destination, receive) in self.reached:
             ready = max(self.reached[source, send], self.reached[destination, receive])
             start = max(ready, self.link_free[source, destination])
-            seconds = self.machine.pipeline.seconds(nbytes)
+            seconds = self.machine.links["pipeline"].seconds(nbytes)
             self.link_free[source, destination] = self.ranks[source].finishes[send] = (
                 start + seconds
             )
             if self.trace:
                 self.ranks[source].spans.append(Span(send, start, start + seconds))
-        link = self.machine.pipeline
+        link = self.machine.links["pipeline"]
         rank.clock += link.seconds(nbytes) * link.processor_share / 2
 
     def await_message(self, index: int, rank: _Rank, op: Op) -> None:
@@ -288,13 +288,13 @@ class _Simulation:
             rank.hold("communication buffers", -self.message_bytes(op))
 
     def tie(self, index: int, rank: _Rank, op: Op) -> None:
-        holders = self.program.holders[op.subject]
-        if (holders[0], op) not in self.reached:  # The first to pass finds all the others waiting.
-            self.reached[holders[0], op] = max(self.ranks[holder].clock for holder in holders)
-        start = self.reached[holders[0], op]
-        nbytes = 2 * self.packs[op.subject].trained_bytes * (len(holders) - 1) / len(holders)
+        owners = self.program.owners[op.subject]
+        if (owners[0], op) not in self.reached:  # The first to pass finds all the others waiting.
+            self.reached[owners[0], op] = max(self.ranks[owner].clock for owner in owners)
+        start = self.reached[owners[0], op]
+        nbytes = 2 * self.packs[op.subject].trained_bytes * (len(owners) - 1) / len(owners)
         rank.bubble += max(0.0, start - rank.clock)
-        rank.clock = start + self.machine.pipeline.seconds(nbytes)
+        rank.clock = start + self.machine.links["pipeline"].seconds(nbytes)
         if self.trace:
             rank.spans.append(Span(op, start, rank.clock))
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardweave.capture import batches
+from shardweave.capture.batches import Microbatch
 from shardweave.comm.control import union
-from shardweave.comm.fabric import Fabric
 from shardweave.errors import RankError
-from shardweave.graph import batches
-from shardweave.graph.batches import Microbatch
+from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.runtime.fallback import Refusal
 
 
@@ -42,12 +42,12 @@ def batch_checksum(parts: Sequence[Microbatch], on_host: bool, on_device: bool) 
 
 
 def exchange(
-    fabric: Fabric, training: bool, own: Proposal, checksum: int, failure: Exception | None
+    mesh: ParallelMesh, training: bool, own: Proposal, checksum: int, failure: Exception | None
 ) -> list[Proposal]:
     """The distinct proposals. Raises unless all stages of a pipeline have equal checksums."""
     # Over one pipeline these sum to zero, if and only if its stages agree, but for chance.
-    salted = zlib.crc32(f"{fabric.data.index} {checksum}".encode())
-    balance = -salted if fabric.place.pipeline else salted * (fabric.layout.pipeline - 1)
+    salted = zlib.crc32(f"{mesh.data.index} {checksum}".encode())
+    balance = -salted if mesh.pipeline_rank else salted * (mesh.layout.pipeline - 1)
 
     def merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -55,10 +55,10 @@ def exchange(
             "balance": ours["balance"] + theirs["balance"],
         }
 
-    control, occasion = fabric.control, occasion_of(training)
+    control, occasion = mesh.control, occasion_of(training)
     merged = control.fold(occasion, {"proposals": [own], "balance": balance}, merge, failure)
     if merged["balance"]:
-        checksums, width = control.share(occasion, checksum), fabric.data.size
+        checksums, width = control.share(occasion, checksum), mesh.data.size
         stray = next(at for at, each in enumerate(checksums) if each != checksums[at % width])
         raise RankError(
             f"Rank {control.ranks[stray]} got another batch than the first rank of its pipeline. "

@@ -3,11 +3,11 @@
 import warnings
 from typing import NamedTuple
 
+from shardweave.capture.failures import ChangesState, FirstCall
+from shardweave.eager import modules
 from shardweave.errors import CaptureError, ShardweaveWarning
-from shardweave.graph.failures import ChangesState, FirstCall
 from shardweave.runtime.options import Options
-from shardweave.sharding import modules
-from shardweave.sharding.state import Sharding
+from shardweave.state.sharding import Sharding
 from shardweave.wrap import policies
 
 # A step that sets something up more often than this does so at every call.
@@ -53,7 +53,7 @@ class Fallback:
     def _refuse_what_needs_a_graph(self, refusal: Refusal, training: bool) -> None:
         is_setup = refusal.changes_state and not refusal.is_lasting
         remedy = "run the model once before parallelize()" if is_setup else "change that line"
-        if self._sharding.fabric.layout.pipeline > 1:
+        if self._sharding.mesh.layout.pipeline > 1:
             raise CaptureError(
                 f"{refusal.reason} A pipeline needs a graph: {remedy}, or use pipeline=1."
             )

@@ -7,32 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardweave.comm.channel import Channel
+from shardweave import ir
+from shardweave.capture.graph_cache import Call
+from shardweave.comm.communicator import Communicator
 from shardweave.comm.watchdog import watchdog
 from shardweave.devices import allocator
-from shardweave.graph import ir
-from shardweave.graph.ir import Given, Sink, Value
-from shardweave.graph.slicing import Edge
-from shardweave.graph.variants import Call
+from shardweave.ir import GraphInput, Sink, Value
+from shardweave.passes.regions import Edge
 from shardweave.plan import program as codes
 from shardweave.plan.plan import Plan
 from shardweave.plan.program import Op
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import Task
 from shardweave.runtime import lookups, messages
-from shardweave.runtime.routines import Executable
+from shardweave.runtime.executable import Executable
 from shardweave.runtime.totals import Totals
-from shardweave.sharding import transfer
-from shardweave.sharding.parameter import Parameter
-from shardweave.sharding.state import Buffer, Sharding
+from shardweave.state import transfer
+from shardweave.state.parameter import Parameter
+from shardweave.state.sharding import Buffer, Sharding
 
 
 class Loaded:
-    """A plan tied to this rank's parameters and channels. All ranks must load it together."""
+    """A plan tied to this rank's parameters and communicators. All ranks must load it together."""
 
     def __init__(self, plan: Plan, sharding: Sharding) -> None:
-        self.plan, self.fabric = plan, sharding.fabric
-        self.rank = self.fabric.place.pipeline
+        self.plan, self.mesh = plan, sharding.mesh
+        self.rank = self.mesh.pipeline_rank
         structure, program = plan.workload.structure, plan.program
         named = {parameter.name: parameter for parameter in sharding.parameters}
         self.gathered = [[named[name] for name in pack.parameters] for pack in structure.packs]
@@ -40,17 +40,17 @@ class Loaded:
         self.tables = {task: named[name] for task, name in structure.lookups}
         self.ops = [(op, plan.describe(op)) for op in program.ranks[self.rank]]
         if self.tables:
-            lookups.channel_for(self.fabric)
-        # One channel for each direction, opened in an order that all ranks share.
-        self.hops: dict[tuple[int, ...], Channel] = {
-            ends: self.fabric.across("hop", ends)
+            lookups.communicator_for(self.mesh)
+        # One communicator for each direction, opened in an order that all ranks share.
+        self.hops: dict[tuple[int, ...], Communicator] = {
+            ends: self.mesh.between(ends, "hop")
             for ends in sorted({message[1:] for message in program.messages})
             if self.rank in ends
         }
         self.ties = {
-            holders: self.fabric.across("data", holders)
-            for holders in sorted(set(program.holders))
-            if self.rank in holders
+            owners: self.mesh.between(owners)
+            for owners in sorted(set(program.owners))
+            if self.rank in owners
         }
 
 
@@ -73,9 +73,9 @@ class Interpreter:
     """A rank with fewer micro-batches than the plan skips their compute, but no collective."""
 
     def __init__(self, loaded: Loaded, work: Sequence[tuple[Call, Executable]]) -> None:
-        self.loaded, self.fabric, self.program = loaded, loaded.fabric, loaded.plan.program
+        self.loaded, self.mesh, self.program = loaded, loaded.mesh, loaded.plan.program
         self.frames = dict(enumerate(_Frame(*pair) for pair in work))
-        self.totals = Totals(self.fabric)
+        self.totals = Totals(self.mesh)
         self.wholes: dict[Parameter, Tensor] = {}
         self.unreduced: dict[Parameter, Tensor] = {}
         self.rows: list[tuple[Parameter, Tensor, Tensor]] = []
@@ -97,7 +97,7 @@ class Interpreter:
             codes.TIE: self.tie,
         }
         trim_at = self.first_large_op() if trim_heap else None
-        hardware = self.fabric.hardware
+        hardware = self.mesh.hardware
         events = [] if spans is None else [hardware.record_event(timed=True)]
         for index, (op, label) in enumerate(self.loaded.ops):
             watchdog.activity = label
@@ -147,7 +147,7 @@ class Interpreter:
         for sink in region.sinks:
             tensors = [next(remaining) for _ in sink.operands]
             if sink.kind == ir.LOOKUP:
-                results[sink.target[1]] = lookups.look_up(self.fabric, sink.parameter, tensors[0])
+                results[sink.target[1]] = lookups.look_up(self.mesh, sink.parameter, tensors[0])
             else:
                 self.drain(sink, tensors, sink.operands[0].value in routine.spare, frame)
         for value in region.exports:
@@ -157,7 +157,7 @@ class Interpreter:
     def outside(self, source: Any, frame: _Frame) -> Tensor:
         if isinstance(source, Parameter):
             return self.wholes[source]
-        if isinstance(source, Given):
+        if isinstance(source, GraphInput):
             return frame.call.given[source.position]
         tensor: Tensor = source.tensor if isinstance(source, Buffer) else source
         return tensor
@@ -166,7 +166,7 @@ class Interpreter:
         target, first = sink.target, tensors[0]
         if sink.kind == ir.PRODUCT:
             total = self.unreduced.get(target)
-            self.unreduced[target] = self.fabric.hardware.add_product(
+            self.unreduced[target] = self.mesh.hardware.add_product(
                 total, first, tensors[1], target.reduce_dtype
             )
         elif sink.kind == ir.GRADIENT and target in self.unreduced:
@@ -179,11 +179,11 @@ class Interpreter:
             table, padding = target
             if table not in self.unreduced:
                 self.unreduced[table] = first.new_zeros(table.shape, dtype=table.reduce_dtype)
-            lookups.scatter_rows(self.fabric, self.unreduced[table], first, tensors[1], padding)
+            lookups.scatter_rows(self.mesh, self.unreduced[table], first, tensors[1], padding)
         elif sink.kind == ir.ROWS:
             table, padding = target
             self.rows.append(
-                (table, *lookups.return_rows(self.fabric, table, first, tensors[1], padding))
+                (table, *lookups.return_rows(self.mesh, table, first, tensors[1], padding))
             )
         elif sink.kind == ir.WRITE:
             self.outside(target, frame).copy_(first)
@@ -192,15 +192,15 @@ class Interpreter:
 
     def serve_lookup(self, task: Task) -> None:
         if table := self.loaded.tables.get(task):
-            none = torch.empty(0, dtype=torch.long, device=self.fabric.device)
+            none = torch.empty(0, dtype=torch.long, device=self.mesh.device)
             if task.kind == "F":
-                lookups.look_up(self.fabric, table, none)
+                lookups.look_up(self.mesh, table, none)
             else:
-                self.rows.append((table, *lookups.return_rows(self.fabric, table, none, none, -1)))
+                self.rows.append((table, *lookups.return_rows(self.mesh, table, none, none, -1)))
 
     def add_rows(self) -> None:
         for table, rows, gradients in self.rows:
-            self.fabric.hardware.add_rows(self.totals.of(table), rows, gradients)
+            self.mesh.hardware.add_rows(self.totals.of(table), rows, gradients)
         self.rows = []
 
     def members(self, op: Op, by_pack: Sequence[list[Parameter]]) -> list[Parameter]:
@@ -209,7 +209,7 @@ class Interpreter:
         ]
 
     def gather(self, op: Op, label: str) -> None:
-        self.begin(op, transfer.gather(self.fabric, self.members(op, self.loaded.gathered), label))
+        self.begin(op, transfer.gather(self.mesh, self.members(op, self.loaded.gathered), label))
 
     def await_gather(self, op: Op, label: str) -> None:
         wholes = self.end(op, codes.GATHER).wait()
@@ -222,7 +222,7 @@ class Interpreter:
     def reduce(self, op: Op, label: str) -> None:
         parameters = self.members(op, self.loaded.trained)
         gradients = [self.unreduced.pop(parameter, None) for parameter in parameters]
-        self.begin(op, transfer.Reduction(self.fabric, parameters, gradients, label))
+        self.begin(op, transfer.Reduction(self.mesh, parameters, gradients, label))
 
     def replicate(self, op: Op, label: str) -> None:
         self.started[op.coded(codes.REDUCE)][0].replicate()
@@ -230,7 +230,7 @@ class Interpreter:
     def await_reduce(self, op: Op, label: str) -> None:
         self.totals.add(self.end(op, codes.REDUCE))
 
-    def message(self, op: Op) -> tuple[_Frame | None, list[Edge], Channel, str]:
+    def message(self, op: Op) -> tuple[_Frame | None, list[Edge], Communicator, str]:
         frame = self.frames.get(op.microbatch)
         producer, *ends = self.program.messages[op.subject]
         edges = frame.executable.messages[op.subject] if frame else []
@@ -238,9 +238,11 @@ class Interpreter:
         return frame, edges, self.loaded.hops[tuple(ends)], label
 
     def send(self, op: Op, _: str) -> None:
-        frame, edges, channel, label = self.message(op)
+        frame, edges, communicator, label = self.message(op)
         if frame and edges:
-            self.begin(op, messages.send(channel, [frame.tensors[edge] for edge in edges], label))
+            self.begin(
+                op, messages.send(communicator, [frame.tensors[edge] for edge in edges], label)
+            )
             frame.release(edges)
 
     def await_send(self, op: Op, label: str) -> None:
@@ -248,11 +250,11 @@ class Interpreter:
             self.end(op, codes.SEND).wait()
 
     def receive(self, op: Op, _: str) -> None:
-        frame, edges, channel, label = self.message(op)
+        frame, edges, communicator, label = self.message(op)
         if frame and edges:
             metas = [value.meta.concrete(frame.call.sizes) for value, _ in edges]
             self.begin(
-                op, messages.receive(channel, metas, label).then(lambda got: zip(edges, got))
+                op, messages.receive(communicator, metas, label).then(lambda got: zip(edges, got))
             )
 
     def await_receive(self, op: Op, label: str) -> None:
@@ -261,7 +263,7 @@ class Interpreter:
 
     def tie(self, op: Op, label: str) -> None:
         self.add_rows()
-        channel = self.loaded.ties[self.program.holders[op.subject]]
+        communicator = self.loaded.ties[self.program.owners[op.subject]]
         for parameter in self.loaded.trained[op.subject]:
             part = self.totals.of(parameter).contiguous()
-            self.totals.gradients[parameter] = channel.all_reduce([part], label).wait()[0]
+            self.totals.gradients[parameter] = communicator.all_reduce([part], label).wait()[0]

@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from shardweave import cache
-from shardweave.comm.calibration import identity
+from shardweave import cache, ir
+from shardweave.capture.graph_cache import Call
 from shardweave.devices import Device, Event
-from shardweave.graph import ir
-from shardweave.graph.variants import Call
+from shardweave.mesh.calibration import identity
+from shardweave.runtime.executable import CompiledRegion
 from shardweave.runtime.rehearsal import Rehearsal
-from shardweave.runtime.routines import Routine
 
 # A region is run until either is reached.
 _ENOUGH_SECONDS = 0.3
@@ -24,7 +23,7 @@ class _Trials:
         self._sizes, self._hardware = call.sizes, hardware
         self._rehearsal = Rehearsal(call, hardware)
 
-    def runner(self, routine: Routine) -> Callable[[], object]:
+    def runner(self, routine: CompiledRegion) -> Callable[[], object]:
         """A call that runs the routine. It holds the inputs, and after one run the gradients."""
         inputs = {value: self._rehearsal.tensor(value) for value in routine.region.inputs}
         totals: dict[int, Tensor] = {}
@@ -48,7 +47,7 @@ class _Trials:
         run()
         return start, self._hardware.record_event(timed=True)
 
-    def first_look(self, routine: Routine) -> tuple[float, int] | None:
+    def first_look(self, routine: CompiledRegion) -> tuple[float, int] | None:
         """Rough seconds and peak bytes, or None if the routine cannot be rehearsed."""
         if not self._rehearsal.can_run(routine.region):
             return None
@@ -68,7 +67,7 @@ def _seconds(span: tuple[Event, Event]) -> float:
 
 
 def measure(
-    routines: Mapping[str, Routine], call: Call, compiled: bool, hardware: Device
+    routines: Mapping[str, CompiledRegion], call: Call, compiled: bool, hardware: Device
 ) -> dict[str, list[float]]:
     """Seconds and peak bytes of those prepared routines that can be measured, by signature."""
     keys = {name: ["region", identity(hardware), compiled, name] for name in routines}

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
-from shardweave.comm.channel import Channel
+from shardweave.comm.communicator import Communicator
 from shardweave.comm.endpoint import Pending
 from shardweave.comm.packing import Row
-from shardweave.graph.ir import Meta
+from shardweave.ir import TensorMeta
 
 
 def _memory(tensor: Tensor) -> Tensor:
@@ -21,26 +21,28 @@ def _row(parts: Sequence[Tensor]) -> Row:
     return Row([part.shape for part in parts], [part.dtype for part in parts])
 
 
-def send(channel: Channel, tensors: Sequence[Tensor], label: str) -> Pending[None]:
+def send(communicator: Communicator, tensors: Sequence[Tensor], label: str) -> Pending[None]:
     parts = list(map(_memory, tensors))
-    if len(parts) == 1 and parts[0].device == channel.device:
-        return channel.transfer(parts[0].view(torch.uint8), label)
+    if len(parts) == 1 and parts[0].device == communicator.device:
+        return communicator.transfer(parts[0].view(torch.uint8), label)
     row = _row(parts)
-    wire = row.allocate(channel.device)
+    wire = row.allocate(communicator.device)
     _torch.copy_each(row.views(wire), parts)
-    return channel.transfer(wire, label)
+    return communicator.transfer(wire, label)
 
 
-def receive(channel: Channel, metas: Sequence[Meta], label: str) -> Pending[list[Tensor]]:
+def receive(
+    communicator: Communicator, metas: Sequence[TensorMeta], label: str
+) -> Pending[list[Tensor]]:
     tensors = [meta.empty() for meta in metas]
     parts = list(map(_memory, tensors))
-    if len(parts) == 1 and parts[0].device == channel.device:
-        return channel.transfer(parts[0].view(torch.uint8), label).then(lambda _: tensors)
+    if len(parts) == 1 and parts[0].device == communicator.device:
+        return communicator.transfer(parts[0].view(torch.uint8), label).then(lambda _: tensors)
     row = _row(parts)
-    wire = row.allocate(channel.device)
+    wire = row.allocate(communicator.device)
 
     def unpack(_: None) -> list[Tensor]:
         _torch.copy_each(parts, row.views(wire))
         return tensors
 
-    return channel.transfer(wire, label).then(unpack)
+    return communicator.transfer(wire, label).then(unpack)

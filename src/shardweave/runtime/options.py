@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 from shardweave.errors import PlanError, UsageError, suggest
-from shardweave.graph.kernels import wants_compiling
 from shardweave.plan.machine import parse_bytes
 from shardweave.plan.plan import Plan
 from shardweave.plan.schedules import Action, Schedule, catalog
 from shardweave.plan.workload import LEVELS
-from shardweave.sharding.state import Sharding
+from shardweave.runtime.kernels import wants_compiling
+from shardweave.state.sharding import Sharding
 from shardweave.wrap import names, policies
 
 # With this many blocks for each pipeline rank, cuts between whole blocks balance well.
@@ -48,7 +48,7 @@ class Options:
     ) -> "Options":
         if type(microbatches) is not int or microbatches < 1:
             raise UsageError(f"microbatches={microbatches!r}: give a whole number from 1 up.")
-        compiling = wants_compiling(compile, sharding.fabric.hardware)
+        compiling = wants_compiling(compile, sharding.mesh.hardware)
         fixed = {name: s.recompute for name, s in sharding.settings.items() if s.recompute}
         if not isinstance(recompute, str):
             chosen = [
@@ -68,7 +68,7 @@ class Options:
         levels = LEVELS[compiling:] if recompute == "auto" else (recompute,)
         return cls(
             microbatches,
-            checked_schedule(schedule, sharding.fabric.layout.pipeline, microbatches),
+            checked_schedule(schedule, sharding.mesh.layout.pipeline, microbatches),
             levels,
             fixed,
             None if memory_budget is None else parse_bytes(memory_budget),
@@ -84,7 +84,7 @@ class Options:
         units = [name for unit in sharding.units for name in unit.modules]
         changes = [n for n in fixed if n and fixed.get(names.ancestors(n)[1]) != fixed[n]]
         found = [*blocks, *policies.outside(model, blocks), *units, *changes, *self.split_points]
-        ranks = sharding.fabric.layout.pipeline
+        ranks = sharding.mesh.layout.pipeline
         if ranks > 1 and not self.split_points and len(blocks) < _EVEN_ENOUGH * ranks:
             found += policies.halves(model, blocks)
         return list({model.get_submodule(name): name for name in reversed(found) if name}.values())
@@ -146,8 +146,8 @@ def _saved(plan: Any) -> dict[str, Any]:
 
 def free_memory(sharding: Sharding) -> int:
     """What this rank may use if no budget is given."""
-    fabric = sharding.fabric
+    mesh = sharding.mesh
     # The model's own tensors count in a plan. Whatever else the user holds does not.
     own = [*(p.local for p in sharding.parameters), *(b.tensor for b in sharding.buffers)]
-    held = sum(tensor.nbytes for tensor in own if tensor.device == fabric.device)
-    return int(0.9 * (fabric.hardware.free_bytes(fabric.ranks_on_host) + held))
+    held = sum(tensor.nbytes for tensor in own if tensor.device == mesh.device)
+    return int(0.9 * (mesh.hardware.free_bytes(mesh.ranks_on_host) + held))

@@ -5,22 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from shardweave.comm.calibration import calibrate
+from shardweave.capture.graph_cache import Call, CapturedGraph
 from shardweave.comm.control import union
-from shardweave.comm.fabric import Fabric
 from shardweave.errors import PlanError
-from shardweave.graph.kernels import Kernels
-from shardweave.graph.variants import Call, Variant
-from shardweave.graph.workloads import estimate, structure_of
+from shardweave.mesh.calibration import calibrate
+from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.plan import checker, lowering, restaging, search
 from shardweave.plan.machine import Device
 from shardweave.plan.plan import Plan, saved_decisions
 from shardweave.plan.schedules import Schedule, catalog
 from shardweave.plan.workload import Cost, Structure, Task, Workload, costs_from_data, costs_to_data
+from shardweave.runtime.executable import buffer_writers, regions_of, routine_of
+from shardweave.runtime.kernels import Kernels
 from shardweave.runtime.measuring import measure
 from shardweave.runtime.options import Options, free_memory
-from shardweave.runtime.routines import buffer_writers, regions_of, routine_of
-from shardweave.sharding.state import Sharding
+from shardweave.runtime.workloads import estimate, structure_of
+from shardweave.state.sharding import Sharding
 
 _OCCASION = "planning a step"
 _ROUNDS = 3
@@ -29,7 +29,7 @@ _WITNESSES = 4  # Timings come from the data ranks this near to the one with the
 Costs = dict[str, dict[Task, Cost]]
 
 
-def structure(variant: Variant, sharding: Sharding) -> Structure:
+def structure(variant: CapturedGraph, sharding: Sharding) -> Structure:
     regions = regions_of(variant, ["none"] * len(variant.graph.segments))
     return structure_of(variant.graph, regions, sharding)
 
@@ -40,7 +40,7 @@ def fixed_levels(segments: Sequence[str], options: Options) -> dict[int, str]:
     }
 
 
-def estimates(variant: Variant, levels: Sequence[str], device: Device, fused: bool) -> Costs:
+def estimates(variant: CapturedGraph, levels: Sequence[str], device: Device, fused: bool) -> Costs:
     count = len(variant.graph.segments)
     return {
         level: {
@@ -51,15 +51,15 @@ def estimates(variant: Variant, levels: Sequence[str], device: Device, fused: bo
     }
 
 
-def _connect_neighbours(fabric: Fabric) -> None:
+def _connect_neighbours(mesh: ParallelMesh) -> None:
     """Communicators take device memory, so the usual ones must exist before what is free is read."""
-    last, own = fabric.layout.pipeline - 1, fabric.place.pipeline
+    last, own = mesh.layout.pipeline - 1, mesh.pipeline_rank
     hops = {*pairwise(range(last + 1)), (last, 0)} if last else set()
     for ends in sorted(hops | {hop[::-1] for hop in hops}):
         if own in ends:
-            fabric.across("hop", ends)
+            mesh.between(ends, "hop")
     if last and own in (0, last):  # For a head that is tied to the embedding.
-        fabric.across("data", (0, last))
+        mesh.between((0, last))
 
 
 class Planner:
@@ -67,12 +67,12 @@ class Planner:
 
     def __init__(self, sharding: Sharding, options: Options, kernels: Kernels) -> None:
         self.sharding, self.options, self.kernels = sharding, options, kernels
-        self.fabric = sharding.fabric
-        self.machine = calibrate(self.fabric)
-        if self.fabric.hardware.is_asynchronous:
-            _connect_neighbours(self.fabric)
+        self.mesh = sharding.mesh
+        self.machine = calibrate(self.mesh)
+        if self.mesh.hardware.is_asynchronous:
+            _connect_neighbours(self.mesh)
         self.budget = options.budget or min(
-            self.fabric.control.share(_OCCASION, free_memory(sharding))
+            self.mesh.control.share(_OCCASION, free_memory(sharding))
         )
         self.first: Plan | None = None
 
@@ -83,7 +83,7 @@ class Planner:
     def plan(
         self, calls: Sequence[Call], agreed: Structure, microbatches: int, accumulates: bool
     ) -> Plan:
-        control, options = self.fabric.control, self.options
+        control, options = self.mesh.control, self.options
         sizes = [sum(tensor.numel() for tensor in call.given) for call in calls]
         call = calls[sizes.index(max(sizes))]
         largest = control.share(_OCCASION, max(sizes))
@@ -103,7 +103,7 @@ class Planner:
         plan = self._choose(workload, request)
         measured: dict[tuple[str, Task], Sequence[float]] = {}
         for _ in range(_ROUNDS if agreed.training else 0):
-            found = self._measure(call, plan, leader % self.fabric.data.size)
+            found = self._measure(call, plan, leader % self.mesh.data.size)
             if found.keys() <= measured.keys():
                 break
             measured = {**found, **measured}
@@ -132,22 +132,22 @@ class Planner:
                 )
             return search.assemble(workload, self.machine, *decisions)
         # One rank searches. On cores that ranks share, all doing so would take as many times longer.
-        control, found = self.fabric.control, None
+        control, found = self.mesh.control, None
         with control.together(_OCCASION):
             if not control.index:
                 found = search.closest(workload, self.machine, request)
         (data,) = control.fold(_OCCASION, [found.decisions()] if found else [], union)
         return found or search.assemble(
-            workload, self.machine, *saved_decisions(data, workload, self.machine), request.holders
+            workload, self.machine, *saved_decisions(data, workload, self.machine), request.owners
         )
 
     def _request(self, agreed: Structure, microbatches: int) -> search.Request:
         options, first = self.options, self.first
         schedule = options.schedule
-        cuts = holders = None
+        cuts = owners = None
         if first and self.machine.layout.pipeline > 1:
             named = {parameter.name: parameter for parameter in self.sharding.parameters}
-            holders = [named[pack.parameters[0]].holders for pack in agreed.packs]
+            owners = [named[pack.parameters[0]].owners for pack in agreed.packs]
             cuts, schedule = (
                 first.choices.cuts,
                 schedule if isinstance(schedule, Schedule) else first.schedule.name,
@@ -155,7 +155,7 @@ class Planner:
             if schedule not in catalog.NAMES:
                 schedule = first.schedule
             if first.workload.structure.segments != agreed.segments:
-                cuts, placement = restaging.stages(agreed, holders, self.machine.layout.pipeline)
+                cuts, placement = restaging.stages(agreed, owners, self.machine.layout.pipeline)
                 if placement != first.schedule.placement:
                     schedule = restaging.in_waves(placement, microbatches)
         elif options.split_points and self.machine.layout.pipeline > 1:
@@ -167,7 +167,7 @@ class Planner:
                     f"{schedule.microbatches}. Pass fewer, or a schedule's name."
                 )
             schedule = schedule.first(microbatches)
-        return search.Request(microbatches, schedule, cuts, holders, options.levels, self.budget)
+        return search.Request(microbatches, schedule, cuts, owners, options.levels, self.budget)
 
     def _cuts(self, segments: Sequence[str]) -> tuple[int, ...]:
         options, ranks = self.options, self.machine.layout.pipeline
@@ -193,7 +193,7 @@ class Planner:
         self, call: Call, plan: Plan, data_rank: int
     ) -> dict[tuple[str, Task], Sequence[float]]:
         """Each rank measures what the plan gives it. That holds for all regions of equal work."""
-        variant, control = call.variant, self.fabric.control
+        variant, control = call.variant, self.mesh.control
         levels, rank_of = plan.choices.levels, plan.program.rank_of
         signatures, own = {}, {}
         # All ranks finish compiling first, or a compiler would slow down another rank's timing.
@@ -204,13 +204,13 @@ class Planner:
                         continue
                     routine = routine_of(variant, region)
                     signature = signatures[level, task] = routine.signature(call.sizes)
-                    is_here = rank_of[task.segment] == self.fabric.place.pipeline
+                    is_here = rank_of[task.segment] == self.mesh.pipeline_rank
                     if is_here and level == levels[task.segment] and signature not in own:
                         own[signature] = routine.prepare(self.kernels)
         with control.together("timing regions"):
-            results = measure(own, call, self.kernels.compiling, self.fabric.hardware)
+            results = measure(own, call, self.kernels.compiling, self.mesh.hardware)
         rows = [(*key, results[name]) for key, name in signatures.items() if name in results]
-        is_witness = abs(self.fabric.data.index - data_rank) < _WITNESSES
+        is_witness = abs(self.mesh.data.index - data_rank) < _WITNESSES
         shared = control.share(_OCCASION, rows if is_witness else [])
         slowest: dict[tuple[str, Task], Sequence[float]] = {}  # A step waits for its slowest rank.
         for level, task, figures in (row for rows in shared for row in rows):
@@ -218,35 +218,35 @@ class Planner:
             slowest[key] = list(map(max, figures, slowest.get(key, figures)))
         return slowest
 
-    def _verify(self, plan: Plan, variant: Variant) -> None:
+    def _verify(self, plan: Plan, variant: CapturedGraph) -> None:
         agreed, program = plan.workload.structure, plan.program
-        for pack, users, holders in zip(
-            agreed.packs, lowering.users(agreed, program.rank_of), program.holders
+        for pack, users, owners in zip(
+            agreed.packs, lowering.users(agreed, program.rank_of), program.owners
         ):
-            if not set(users) <= set(holders):
+            if not set(users) <= set(owners):
                 raise PlanError(
                     f"This step uses {pack.parameters[0]} on pipeline ranks {users}, but the example "
-                    f"batch placed it on {holders}. Pass an example that takes the same path."
+                    f"batch placed it on {owners}. Pass an example that takes the same path."
                 )
         checker.check(program, agreed)
-        self.fabric.control.agree(
+        self.mesh.control.agree(
             _OCCASION, {"the plan": [list(map(str, ops)) for ops in program.ranks]}
         )
         for buffer, rank in buffer_writers(
             regions_of(variant, plan.choices.levels), program
         ).items():
-            buffer.holder = rank
+            buffer.owner = rank
 
 
 def _gradient_bytes(structure: Structure, placed: Plan | None) -> int:
     """Of the rank that has the most. `placed` says which stage holds each parameter."""
-    holders: dict[str, Sequence[int]] = {}
+    owners: dict[str, Sequence[int]] = {}
     if placed:
-        for pack, ranks in zip(placed.workload.structure.packs, placed.program.holders):
-            holders.update(dict.fromkeys(pack.parameters, ranks))
+        for pack, ranks in zip(placed.workload.structure.packs, placed.program.owners):
+            owners.update(dict.fromkeys(pack.parameters, ranks))
     by_rank: Counter[int] = Counter()
     for pack in structure.packs:
-        by_rank.update(dict.fromkeys(holders.get(pack.parameters[0], [0]), pack.trained_bytes))
+        by_rank.update(dict.fromkeys(owners.get(pack.parameters[0], [0]), pack.trained_bytes))
     return max(by_rank.values(), default=0)
 
 

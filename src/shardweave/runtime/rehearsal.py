@@ -9,15 +9,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from shardweave import ir
+from shardweave.capture.graph_cache import Call
 from shardweave.devices import Device
-from shardweave.graph import ir
-from shardweave.graph.codegen import Listing
-from shardweave.graph.ir import Given, Node, Ref, Value, aten
-from shardweave.graph.slicing import Region
-from shardweave.graph.variants import Call
-from shardweave.runtime.routines import restrided
-from shardweave.sharding.parameter import Parameter
-from shardweave.sharding.state import Buffer
+from shardweave.ir import GraphInput, Node, Ref, Value, aten
+from shardweave.ir.codegen import Listing
+from shardweave.passes.regions import Region
+from shardweave.runtime.executable import restrided
+from shardweave.state.parameter import Parameter
+from shardweave.state.sharding import Buffer
 
 # Operators that refuse some floats, or whose work depends on them, by a part of their names.
 _PARTICULAR = (
@@ -46,7 +46,7 @@ class Rehearsal:
         source = value.source
         if isinstance(source, Parameter):
             return None
-        if isinstance(source, Given):
+        if isinstance(source, GraphInput):
             return self._call.given[source.position]
         tensor: Tensor = source.tensor if isinstance(source, Buffer) else source
         return None if tensor.is_meta else tensor

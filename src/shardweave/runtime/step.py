@@ -9,26 +9,26 @@ import torch
 from torch import Tensor
 
 from shardweave.cache import digest
+from shardweave.capture import batches
+from shardweave.capture.batches import Microbatch
+from shardweave.capture.failures import Fatal, Stale
+from shardweave.capture.graph_cache import RESTLESS, Call, CapturedGraph, GraphCache
+from shardweave.capture.tracing import CaptureTarget
 from shardweave.comm.endpoint import Matching
 from shardweave.comm.watchdog import watchdog
+from shardweave.eager import modules, randomness
 from shardweave.errors import CaptureError, RankError, UsageError, listing
-from shardweave.graph import batches
-from shardweave.graph.batches import Microbatch
-from shardweave.graph.failures import Fatal, Stale
-from shardweave.graph.kernels import Kernels
-from shardweave.graph.tracing import Subject
-from shardweave.graph.variants import RESTLESS, Call, Variant, Variants
 from shardweave.plan.plan import Plan
 from shardweave.plan.program import COMPUTE, Op
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import Structure
 from shardweave.runtime import agreement, planning, uncaptured
+from shardweave.runtime.executable import Executable
 from shardweave.runtime.fallback import Fallback, Refusal
 from shardweave.runtime.interpreter import Interpreter, Loaded
+from shardweave.runtime.kernels import Kernels
 from shardweave.runtime.options import Options
-from shardweave.runtime.routines import Executable
 from shardweave.runtime.totals import Totals
-from shardweave.sharding import modules, randomness
 
 _NO_BATCH: Any = object()
 
@@ -36,9 +36,11 @@ _NO_BATCH: Any = object()
 class Step:
     """Call it on every rank to run forward and backward. It adds to `.grad`, and returns the loss."""
 
-    def __init__(self, subject: Subject, options: Options, example: Sequence[Microbatch]) -> None:
+    def __init__(
+        self, subject: CaptureTarget, options: Options, example: Sequence[Microbatch]
+    ) -> None:
         self._options, self._sharding = options, subject.sharding
-        self._fabric = subject.sharding.fabric
+        self._mesh = subject.sharding.mesh
         self._kernels = Kernels(options.compiling)
         self._start_over(subject)
         self._latest: Plan | None = None
@@ -47,13 +49,13 @@ class Step:
         loaded, calls, _ = self._meet(example, training=True)
         if loaded:
             self._planner.first = self._latest = loaded.plan
-            for parameters, holders in zip(loaded.gathered, loaded.plan.program.holders):
+            for parameters, owners in zip(loaded.gathered, loaded.plan.program.owners):
                 for parameter in parameters:
-                    parameter.holders = holders
+                    parameter.owners = owners
             self._still_hold(calls, loaded)
 
-    def _start_over(self, subject: Subject) -> None:
-        self._subject, self._variants = subject, Variants(subject)
+    def _start_over(self, subject: CaptureTarget) -> None:
+        self._subject, self._variants = subject, GraphCache(subject)
         self._generation = self._sharding.generation
         self._planner = planning.Planner(self._sharding, self._options, self._kernels)
         self._fallback = Fallback(self._sharding, self._options)
@@ -67,8 +69,8 @@ class Step:
             return
         tables = {t for t in subject.tables if t in sharding.places and t.split and not t.split.dim}
         subject = replace(subject, boundaries=self._options.boundaries(sharding), tables=tables)
-        if self._fabric.layout.pipeline > 1:  # Its parameters, and so its stages, are the same.
-            self._subject, self._variants = subject, Variants(subject)
+        if self._mesh.layout.pipeline > 1:  # Its parameters, and so its stages, are the same.
+            self._subject, self._variants = subject, GraphCache(subject)
             self._generation = sharding.generation
         else:
             self._options = replace(self._options, saved=None)
@@ -106,12 +108,10 @@ class Step:
         spans: list[Span] = []
         loss = self._run(batch, microbatches, training=True, spans=spans)
         shown = [span for span in spans if span.op.code in COMPUTE or "await" in span.op.code]
-        ranks = self._fabric.control.share(
-            "recording a step", shown * (not self._fabric.data.index)
-        )
+        ranks = self._mesh.control.share("recording a step", shown * (not self._mesh.data.index))
         self.plan.measured[:] = [
             [Span(Op(*op), start, end) for op, start, end in rank]
-            for rank in ranks[:: self._fabric.data.size]
+            for rank in ranks[:: self._mesh.data.size]
         ]
         return loss
 
@@ -132,7 +132,7 @@ class Step:
                 else batches.listed(listed)
             )
         except UsageError as error:
-            self._fabric.control.settle(agreement.occasion_of(training), error)
+            self._mesh.control.settle(agreement.occasion_of(training), error)
         number = self._steps + 1
         loaded, calls, uneven = self._meet(parts, training, number)
         while loaded and not self._still_hold(calls, loaded):
@@ -151,7 +151,7 @@ class Step:
                     error
                 )  # The others are part-way through the plan, and cannot leave it.
                 raise
-        with self._fabric.matching(Matching.PROVEN):
+        with self._mesh.matching(Matching.PROVEN):
             return totals.finish()
 
     def _still_hold(self, calls: Sequence[Call], loaded: Loaded) -> bool:
@@ -162,34 +162,30 @@ class Step:
         return all(call.variant.sizes(call.shapes) for call in calls)
 
     def _interpret(self, loaded: Loaded, calls: Sequence[Call], spans: list[Span] | None) -> Totals:
-        fabric = self._fabric
+        mesh = self._mesh
         work = [(call, self._executable(call.variant, loaded)) for call in calls]
         with contextlib.ExitStack() as stack:
-            if len(fabric.control.ranks) > 1 and any(
-                call.variant.derived["draws"] for call in calls
-            ):
+            if len(mesh.control.ranks) > 1 and any(call.variant.derived["draws"] for call in calls):
                 stack.enter_context(
-                    randomness.own_stream(
-                        fabric.hardware, fabric.control.index, always_advance=True
-                    )
+                    randomness.own_stream(mesh.hardware, mesh.control.index, always_advance=True)
                 )
             # Whatever autocast was to do is in the graph already.
             with (
                 torch.no_grad(),
-                torch.autocast(fabric.device.type, enabled=False),
-                fabric.matching(Matching.PROVEN),
+                torch.autocast(mesh.device.type, enabled=False),
+                mesh.matching(Matching.PROVEN),
             ):
                 # A GPU's allocator gives memory back by itself, and stops the host to do so.
-                trim_heap = bool(self._options.budget) and not fabric.hardware.is_asynchronous
+                trim_heap = bool(self._options.budget) and not mesh.hardware.is_asynchronous
                 return Interpreter(loaded, work).run(spans, trim_heap)
 
-    def _executable(self, variant: Variant, loaded: Loaded) -> Executable:
+    def _executable(self, variant: CapturedGraph, loaded: Loaded) -> Executable:
         if loaded not in variant.derived:
             plan = loaded.plan
             self._kernels.compiling &= self._variants.captures < RESTLESS
             with (
                 watchdog.doing("compiling regions"),
-                torch.autocast(self._fabric.device.type, enabled=False),
+                torch.autocast(self._mesh.device.type, enabled=False),
             ):
                 variant.derived[loaded] = Executable(
                     variant, plan.choices.levels, plan.program, loaded.rank, self._kernels
@@ -197,12 +193,12 @@ class Step:
         executable: Executable = variant.derived[loaded]
         return executable
 
-    def _structure(self, variant: Variant) -> tuple[Structure, str, str]:
+    def _structure(self, variant: CapturedGraph) -> tuple[Structure, str, str]:
         """A graph's structure, a digest of it without its links, and one of all that matters."""
         if "structure" not in variant.derived:
             structure = planning.structure(variant, self._sharding)
             core = digest(replace(structure, links=()).to_data())
-            key = digest([core, structure.links]) if self._fabric.layout.pipeline > 1 else core
+            key = digest([core, structure.links]) if self._mesh.layout.pipeline > 1 else core
             variant.derived["structure"] = structure, core, key
             variant.derived["draws"] = any(
                 torch.Tag.nondeterministic_seeded in n.op.tags and n.once
@@ -218,7 +214,7 @@ class Step:
 
         Also says whether ranks have different numbers of micro-batches.
         """
-        pipelined = self._fabric.layout.pipeline > 1
+        pipelined = self._mesh.layout.pipeline > 1
         calls: list[Call] = []
         toggled = self._toggled() if pipelined and step else {}
         refusal = self._fallback.lasting.get(training)
@@ -241,7 +237,7 @@ class Step:
         accumulates = training and step > 0 and self._has_gradients()
         own = agreement.Proposal(refusal, len(parts), cores, keys, accumulates, toggled)
         checksum = self._checksum(parts) if pipelined and not failure else 0
-        proposals = agreement.exchange(self._fabric, training, own, checksum, failure)
+        proposals = agreement.exchange(self._mesh, training, own, checksum, failure)
         if any(proposal.toggled for proposal in proposals):
             self._follow_other_stages([proposal.toggled for proposal in proposals])
             return self._meet(parts, training, step)
@@ -260,7 +256,7 @@ class Step:
                 return None, [], uneven
             loaded = self._loaded.get((*key, False))
             if loaded is None or not self._planner.has_room_to_accumulate(loaded.plan):
-                with torch.autocast(self._fabric.device.type, enabled=False):
+                with torch.autocast(self._mesh.device.type, enabled=False):
                     plan = self._planner.plan(calls, self._agreed(calls), max(counts), accumulates)
                 loaded = Loaded(plan, self._sharding)
             self._loaded[*key, accumulates] = loaded
@@ -282,7 +278,7 @@ class Step:
 
     def _agreed(self, calls: Sequence[Call]) -> Structure:
         """One structure for every micro-batch of every rank, with the links of them all."""
-        control = self._fabric.control
+        control = self._mesh.control
         own = dict.fromkeys(self._structure(call.variant)[0] for call in calls)
         shared = control.share("planning a step", [structure.to_data() for structure in own])
         found = [

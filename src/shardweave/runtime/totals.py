@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
-from shardweave.comm.fabric import Fabric
-from shardweave.sharding.parameter import Parameter
-from shardweave.sharding.transfer import Reduction
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state.parameter import Parameter
+from shardweave.state.transfer import Reduction
 
 
 class Totals:
-    def __init__(self, fabric: Fabric) -> None:
-        self.fabric = fabric
+    def __init__(self, mesh: ParallelMesh) -> None:
+        self.mesh = mesh
         self.gradients: dict[Parameter, Tensor] = {}
         self.losses: list[Tensor] = []  # Pairs of a total and its weight.
 
@@ -34,7 +34,7 @@ class Totals:
     def finish(self) -> Tensor:
         """Add the gradients to `.grad`, and return the loss. Nothing here waits for the device."""
         total, weight = self._summed_losses()
-        scale = torch.where(weight != 0, weight.reciprocal(), 0) * self.fabric.hardware.health()
+        scale = torch.where(weight != 0, weight.reciprocal(), 0) * self.mesh.hardware.health()
         _scale(self.gradients.values(), scale)
         while self.gradients:
             parameter, gradient = self.gradients.popitem()
@@ -43,15 +43,13 @@ class Totals:
         return loss.to(torch.get_default_dtype())
 
     def _summed_losses(self) -> Tensor:
-        fabric, occasion = self.fabric, "finishing a step"
-        nothing = torch.zeros(2, dtype=torch.float64, device=fabric.device)
+        mesh, occasion = self.mesh, "finishing a step"
+        nothing = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         own = torch.stack([nothing, *self.losses]).sum(0)
-        if fabric.everyone.native:
-            return fabric.everyone.all_reduce([own], "the step's loss").wait()[0]
+        if mesh.everyone.native:
+            return mesh.everyone.all_reduce([own], "the step's loss").wait()[0]
         # Gloo's own sum goes round a ring, in as many hops as there are ranks.
-        summed = fabric.control.fold(
-            occasion, own.tolist(), lambda *two: [*map(operator.add, *two)]
-        )
+        summed = mesh.control.fold(occasion, own.tolist(), lambda *two: [*map(operator.add, *two)])
         return own.new_tensor(summed)
 
 

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from shardweave import _torch
+from shardweave.capture import batches
+from shardweave.capture.batches import Microbatch
+from shardweave.capture.tracing import CaptureTarget, refuse_constant, tally, total_and_weight
+from shardweave.eager import dropin, modules, randomness, reducing
 from shardweave.errors import UsageError
-from shardweave.graph import batches
-from shardweave.graph.batches import Microbatch
-from shardweave.graph.tracing import Subject, refuse_constant, tally, total_and_weight
 from shardweave.runtime.totals import Totals
-from shardweave.sharding import dropin, modules, randomness, reducing
-from shardweave.sharding.state import Sharding
-from shardweave.tensors import operands
+from shardweave.state.sharding import Sharding
+from shardweave.state.tensors import operands
 
 
 def run(
-    subject: Subject, microbatches: Sequence[Microbatch], training: bool, uneven: bool
+    subject: CaptureTarget, microbatches: Sequence[Microbatch], training: bool, uneven: bool
 ) -> Totals:
     """With `uneven` counts, ranks can share only one gather and one reduction of each unit."""
     sharding = subject.sharding
-    totals = Totals(sharding.fabric)
+    totals = Totals(sharding.mesh)
     reduce_once = uneven or all(unit.reshard is False for unit in sharding.units)
     gradients = _states_of_gradients(sharding)
     with contextlib.ExitStack() as stack:
@@ -49,8 +49,10 @@ def run(
     return totals
 
 
-def _forward(subject: Subject, microbatch: Microbatch, training: bool) -> tuple[Tensor, Tensor]:
-    model, hardware = subject.sharding.model, subject.sharding.fabric.hardware
+def _forward(
+    subject: CaptureTarget, microbatch: Microbatch, training: bool
+) -> tuple[Tensor, Tensor]:
+    model, hardware = subject.sharding.model, subject.sharding.mesh.hardware
     data = batches.map_tensors(hardware.upload, microbatch.data)
     streams = modules.engine_of(subject.sharding).streams
     rows = randomness.rows_of(batches.tensors_in(data))

@@ -9,14 +9,14 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from shardweave import _torch, launch
+from shardweave import _torch
 from shardweave.cli.doctor import checks, interfaces, training
 from shardweave.cli.doctor.findings import Finding, Status
-from shardweave.comm.fabric import Fabric
 from shardweave.comm.store import Errands
 from shardweave.comm.watchdog import GRACE, watchdog
 from shardweave.errors import RankError, ShardweaveError, ShardweaveWarning
-from shardweave.mesh import init
+from shardweave.mesh import init, launch
+from shardweave.mesh.parallel_mesh import ParallelMesh
 
 _MEETING_REMEDY = (
     "Start every rank with the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE, and a RANK of its "
@@ -74,7 +74,7 @@ def _findings(
         interfaces.leave_together(store, rank, world)
         return
     try:
-        fabric = Fabric.of(init(device=device, timeout=timeout))
+        mesh = ParallelMesh.of(init(device=device, timeout=timeout))
     except ShardweaveError as error:
         remedy = _CONNECTION_REMEDY if watchdog.fault else ""
         yield Finding("connections", Status.FAILED, str(error), remedy, is_own=True)
@@ -83,10 +83,10 @@ def _findings(
         yield Finding("connections", Status.FAILED, _said(error), _CONNECTION_REMEDY, is_own=True)
         return
     rest: dict[str, Callable[[], Iterator[Finding]]] = {
-        "devices": partial(checks.devices, fabric),
-        "links": partial(checks.links, fabric, [place.host for place in places], least_bandwidth),
-        "folder": partial(checks.folder, fabric, folder),
-        "training": partial(training.check, fabric),
+        "devices": partial(checks.devices, mesh),
+        "links": partial(checks.links, mesh, [place.host for place in places], least_bandwidth),
+        "folder": partial(checks.folder, mesh, folder),
+        "training": partial(training.check, mesh),
     }
     for name, check in rest.items():
         try:
@@ -96,7 +96,7 @@ def _findings(
             remedy = "Look at the device of the rank that is named, and at its system log."
             yield Finding(name, Status.FAILED, str(error), remedy, is_own=True)
             return
-    fabric.control.share("finishing the checks")  # A launcher stops all ranks when one has failed.
+    mesh.control.share("finishing the checks")  # A launcher stops all ranks when one has failed.
 
 
 def _said(error: Exception) -> str:

@@ -13,10 +13,10 @@ import torch
 
 from shardweave.cli.doctor.findings import Finding, Status
 from shardweave.cli.doctor.interfaces import Place
-from shardweave.comm.calibration import measure_device, measure_link
 from shardweave.comm.control import union
-from shardweave.comm.fabric import Fabric
 from shardweave.errors import listing
+from shardweave.mesh.calibration import measure_device, measure_link
+from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.report.units import duration, size
 
 _OCCASION = "checking the hosts"
@@ -35,12 +35,12 @@ def launch(places: Sequence[Place]) -> Finding:
     return Finding("launch", Status.WARNING, "This is one rank, so no link is checked.", remedy)
 
 
-def devices(fabric: Fabric) -> Iterator[Finding]:
-    hardware, control = fabric.hardware, fabric.control
+def devices(mesh: ParallelMesh) -> Iterator[Finding]:
+    hardware, control = mesh.hardware, mesh.control
     own = {
         "torch": str(torch.__version__),
         "flops": measure_device(hardware).flops,
-        "free": hardware.free_bytes(fabric.ranks_on_host),
+        "free": hardware.free_bytes(mesh.ranks_on_host),
         "compiles": hardware.has_compiler(),
         "idle GPU": not hardware.is_asynchronous and torch.cuda.is_available(),
     }
@@ -49,7 +49,7 @@ def devices(fabric: Fabric) -> Iterator[Finding]:
     yield Finding(
         "devices",
         Status.OK,
-        f"{listing(dict.fromkeys(fabric.models))}: each rank has at least "
+        f"{listing(dict.fromkeys(mesh.models))}: each rank has at least "
         f"{min(flops) / 1e12:.3g} TFLOP/s and {size(min(free))} free.",
     )
     versions = {rank["torch"]: index for index, rank in reversed([*enumerate(ranks)])}
@@ -97,14 +97,14 @@ def _pairs(hosts: Sequence[str]) -> list[tuple[int, int]]:
     return sorted(turns, key=turns.__getitem__)  # Pairs that share no rank run side by side.
 
 
-def links(fabric: Fabric, hosts: Sequence[str], least_bandwidth: float) -> Iterator[Finding]:
+def links(mesh: ParallelMesh, hosts: Sequence[str], least_bandwidth: float) -> Iterator[Finding]:
     own = []
     for pair in _pairs(hosts):
-        if fabric.control.index in pair:
-            link = measure_link(fabric.channel("data", pair), fabric.ranks_on_host)
-            if fabric.control.index == pair[0]:
+        if mesh.control.index in pair:
+            link = measure_link(mesh.communicator("data", pair), mesh.ranks_on_host)
+            if mesh.control.index == pair[0]:
                 own.append([*pair, link.bandwidth, link.latency])
-    measured = sorted(fabric.control.fold(_OCCASION, own, union))
+    measured = sorted(mesh.control.fold(_OCCASION, own, union))
     for is_across, where in ((False, "within a host"), (True, "between hosts")):
         like = [row for row in measured if (hosts[row[0]] != hosts[row[1]]) == is_across]
         if not like:
@@ -131,9 +131,9 @@ def links(fabric: Fabric, hosts: Sequence[str], least_bandwidth: float) -> Itera
             yield Finding("links", Status.OK, text)
 
 
-def folder(fabric: Fabric, path: Path) -> Iterator[Finding]:
+def folder(mesh: ParallelMesh, path: Path) -> Iterator[Finding]:
     """As a checkpoint needs: every rank writes a file, and the first sees them all."""
-    control = fabric.control
+    control = mesh.control
     stem = control.share(_OCCASION, f".shardweave-doctor-{secrets.token_hex(4)}")[0]
     asked = path
     # A run makes its own folder, so one that is not there yet is judged by the nearest that is.

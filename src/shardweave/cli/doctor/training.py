@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from shardweave.api import parallelize
 from shardweave.cli.doctor.findings import Finding, Status
-from shardweave.comm.fabric import Fabric
+from shardweave.eager.whole import full_state_dict
 from shardweave.mesh import data_rank, init
-from shardweave.sharding.whole import full_state_dict
+from shardweave.mesh.parallel_mesh import ParallelMesh
 
 _STEPS, _ROWS, _WIDTH, _BLOCKS = 3, 4, 64, 4
 _TOLERANCE = 1e-4  # Of the largest weight. Rounding in fp32 gives a hundredth of that.
@@ -30,14 +30,16 @@ def _loss(model: nn.Module, batch: Tensor) -> Tensor:
     return functional.mse_loss(model(batch), batch.flip(1))
 
 
-def _largest_error(fabric: Fabric, pipeline: int) -> float:
-    mesh = init(pipeline=pipeline, device=fabric.device)
-    index, count = data_rank(mesh)
+def _largest_error(mesh: ParallelMesh, pipeline: int) -> float:
+    device_mesh = init(pipeline=pipeline, device=mesh.device)
+    index, count = data_rank(device_mesh)
     torch.manual_seed(0)
     reference = nn.Sequential(*(_Block() for _ in range(_BLOCKS)))  # It stays on the CPU.
     model, batches = copy.deepcopy(reference), torch.randn(_STEPS, count, _ROWS, _WIDTH)
-    compiling = all(fabric.control.share("checking the hosts", fabric.hardware.has_compiler()))
-    step = parallelize(model, _loss, batches[0, index], mesh, microbatches=2, compile=compiling)
+    compiling = all(mesh.control.share("checking the hosts", mesh.hardware.has_compiler()))
+    step = parallelize(
+        model, _loss, batches[0, index], device_mesh, microbatches=2, compile=compiling
+    )
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (model, reference)]
     errors = []
     for batch in batches:
@@ -53,11 +55,11 @@ def _largest_error(fabric: Fabric, pipeline: int) -> float:
     return float(torch.stack(errors).nan_to_num(nan=1.0).max())
 
 
-def check(fabric: Fabric) -> Iterator[Finding]:
-    ranks = len(fabric.control.ranks)
+def check(mesh: ParallelMesh) -> Iterator[Finding]:
+    ranks = len(mesh.control.ranks)
     layouts = {"Sharded": 1} if ranks % 2 else {"Sharded": 1, "As a pipeline": 2}
     for name, pipeline in layouts.items():
-        error = fabric.control.fold("checking the hosts", _largest_error(fabric, pipeline), max)
+        error = mesh.control.fold("checking the hosts", _largest_error(mesh, pipeline), max)
         text = f"{name}, {_STEPS} steps differ from one process's by {error:.1e}."
         if error <= _TOLERANCE:
             yield Finding("training", Status.OK, text)

@@ -1,5 +1,0 @@
-"""`torch.compile(model, backend="shardweave")`: bucket and reorder any graph's collectives."""
-
-from shardweave.backend.pipeline import compile_graph
-
-__all__ = ["compile_graph"]

@@ -1,0 +1,334 @@
+"""Records every operator that runs on fake tensors, and which segment it belongs to.
+
+`make_fx` with functionalisation would do the first half, several times slower.
+"""
+
+import itertools
+import traceback
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardweave import _torch
+from shardweave.capture.draws import Draws
+from shardweave.capture.injection import Injections
+from shardweave.errors import CaptureError, UsageError, user_line
+from shardweave.ir import GraphInput, Node, Ref, TensorMeta, Value, View, aten, chained
+from shardweave.plan.workload import Task
+from shardweave.state import optimizers
+from shardweave.state.parameter import Parameter
+from shardweave.state.sharding import Sharding
+from shardweave.state.tensors.operands import plain, tensors_in
+from shardweave.state.tensors.quantized import is_composite
+
+_NORMS = (
+    aten.native_layer_norm.default,
+    aten.native_group_norm.default,
+    aten.native_batch_norm.default,
+)
+_FUSED_RNNS = {aten.mkldnn_rnn_layer.default: "mkldnn", _torch.CUDNN_RNN: "cudnn"}
+
+
+@dataclass(eq=False)
+class Cell:
+    """One storage, and the value that it holds now."""
+
+    first: Value
+    value: Value
+    storage: torch.UntypedStorage  # Held, so that no other storage gets its key.
+
+
+def _tensors(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+class Recorder(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        mode: _torch.FakeTensorMode,
+        given: Mapping[int, int],
+        sharding: Sharding,
+        tables: Set[Parameter],
+        training: bool,
+        draws: Draws,
+    ) -> None:
+        """`given` maps the ids of real tensors to their positions among a micro-batch's."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.mode, self._given, self._tables = mode, given, tables
+        self._training, self.draws = training, draws
+        self._unstored = {id(p.tensor): p for p in sharding.parameters if not p.is_stored}
+        self.injections: Injections | None = None  # Once backward has begun.
+        self.state_positions = set(given.values())
+        self.nodes: list[Node] = []
+        self.segments = ["(start)"]
+        self.lookups: set[int] = set()  # Segments that are one lookup in a large table.
+        self.backward = False
+        self.inputs: list[Cell] = []
+        self.literals: set[Value] = set()  # Made by `torch.tensor`, so nothing else can edit them.
+        # Masks that attention did without. They still mark segments, which must not depend on that.
+        self.unread: list[Ref] = []
+        self.leftovers: list[Tensor] = []  # Those it has read of an earlier trace's tensors.
+        self._failures: list[tuple[Exception, traceback.StackSummary]] = []
+        self.numbers = itertools.count()
+        self._segment = 0
+        # The first autograd node of each segment, and the one after the latest operator's.
+        self._boundaries = [_torch.next_autograd_number()]
+        self._next_boundary = self._boundaries[0]
+        self._cells: dict[int, Cell] = {}
+        self._known: dict[int, tuple[Tensor, Cell, tuple[View, ...]]] = {}
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._draws: dict[tuple[Any, int], Node] = {}
+
+    def cut(self, name: str) -> None:
+        if self.backward:
+            return
+        if self.nodes and self.nodes[-1].task.segment == self._segment:
+            self._segment += 1
+            self.segments.append(name)
+            self._boundaries.append(self._next_boundary)
+        self.segments[-1] = name
+
+    def begin_backward(self, total: Tensor, weight: Tensor) -> Tensor:
+        """Returns the gradient to start from."""
+        self.backward = True
+        seed = torch.ones_like(total)
+        self.injections = Injections(self.ref(seed).value, weight, self.ref, self._run)
+        return seed
+
+    def _run(self, op: Any, *args: Any) -> Any:
+        """Record an operator, whether or not this mode is in the middle of another."""
+        with _torch.without_dispatch_modes(), self.mode:
+            return self._record(op, args, {})
+
+    def stack_of(self, error: Exception) -> Sequence[traceback.FrameSummary]:
+        """Of the operator that raised `error`, if one did."""
+        return next((stack for raised, stack in self._failures if raised is error), [])
+
+    def has_new_data(self, tensor: Tensor) -> bool:
+        """Whether its `.data` was assigned, which no operator shows."""
+        return self._known[id(tensor)][1] is not self._cells.get(_torch.storage_key(tensor))
+
+    def first_meta(self, tensor: Tensor) -> TensorMeta:
+        return self._known[id(tensor)][1].first.meta
+
+    def add_input(self, meta: TensorMeta, source: Any) -> Tensor:
+        with _torch.without_dispatch_modes(), self.mode:
+            fake = meta.empty()
+        self.inputs.append(self._own(fake, Value(next(self.numbers), meta, source=source)))
+        return fake
+
+    def _own(self, tensor: Tensor, value: Value) -> Cell:
+        cell = self._cells[_torch.storage_key(tensor)] = Cell(
+            value, value, tensor.untyped_storage()
+        )
+        self._known[id(tensor)] = tensor, cell, ()
+        return cell
+
+    def _fake(self, item: Any) -> Any:
+        """`item` with a stand-in for each tensor from outside the trace."""
+        if isinstance(item, list | tuple) and any(isinstance(each, Tensor) for each in item):
+            return [self._fake(each) for each in item]
+        if not isinstance(item, Tensor) or getattr(item, "fake_mode", None) is self.mode:
+            return item
+        if id(item) not in self._stand_ins:
+            if isinstance(item, _torch.FakeTensor):
+                self.leftovers.append(item)
+            elif item.requires_grad and self._training:
+                self._refuse_trainable(item)
+            if item.layout is not torch.strided or _torch.local_tensor(item) is not item:
+                raise CaptureError("it reads a sparse or distributed tensor")
+            source = GraphInput(self._given[id(item)]) if id(item) in self._given else plain(item)
+            self._stand_ins[id(item)] = item, self.add_input(TensorMeta.of(item), source)
+        return self._stand_ins[id(item)][1]
+
+    def _refuse_trainable(self, tensor: Tensor) -> None:
+        is_ours = id(tensor) in self._unstored or optimizers.is_retired(tensor)
+        if isinstance(tensor, nn.Parameter) and not is_ours:  # Its model may yet be sharded.
+            raise CaptureError("it trains a parameter that is not in the model")
+        raise UsageError(
+            f"{user_line(traceback.extract_stack())} uses a tensor that requires a gradient "
+            "but is not read from the model. Make it a parameter of the model, or detach it."
+        )
+
+    def _place(self, tensor: Tensor) -> tuple[Cell, tuple[View, ...]]:
+        if id(tensor) in self._known and not self.has_new_data(tensor):
+            return self._known[id(tensor)][1:]
+        if (cell := self._cells.get(_torch.storage_key(tensor))) is None:
+            raise CaptureError("it makes a tensor without going through an operator")
+        geometry = list(tensor.shape), list(tensor.stride()), tensor.storage_offset()
+        return cell, (View(aten.as_strided.default, geometry),)
+
+    def ref(self, tensor: Tensor) -> Ref:
+        tensor = self._fake(tensor)
+        cell, views = self._place(tensor)
+        return Ref(cell.value, views, TensorMeta.of(tensor))
+
+    def _refs(self, item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [self._refs(each) for each in item]
+        return self.ref(item) if isinstance(item, Tensor) else item
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, _torch.OpOverload):
+            raise CaptureError(f"it calls {op.__name__}, an operator that takes functions")
+        if op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        if any(map(is_composite, tensors_in([*args, *kwargs.values()]))):
+            return NotImplemented  # It comes back as operators on the tensors inside.
+        try:
+            if op is aten.lift_fresh.default and not isinstance(args[0], _torch.FakeTensor):
+                literal = op(*args)
+                value = Value(next(self.numbers), TensorMeta.of(literal), source=args[0])
+                self._own(literal, value)
+                self.literals.add(value)
+                return literal
+            args = tuple(map(self._fake, args))
+            if self.injections:
+                args = self.injections.arguments(op, args)
+            return self._record(op, args, {k: self._fake(v) for k, v in kwargs.items()})
+        except Exception as error:
+            self._failures.append((error, traceback.extract_stack()))
+            raise
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if "c10d" in op.namespace:
+            raise CaptureError("it calls a collective itself")
+        if library := _FUSED_RNNS.get(op):
+            raise CaptureError(
+                "its fused recurrent kernel keeps a workspace of unknown size "
+                f"(torch.backends.{library}.enabled = False unrolls it)"
+            )
+        if torch.Tag.inplace_view in op.tags:
+            return self._view_in_place(op, args, kwargs)
+        schema = _torch.schema(op)
+        named = {**dict(zip((a.name for a in schema.arguments), args)), **kwargs}
+        if named.get("generator") is not None:
+            raise CaptureError("it draws from its own torch.Generator")
+        edited = _edited(schema, named)
+        node = Node(
+            op,
+            tuple(map(self._refs, args)),
+            {k: self._refs(v) for k, v in kwargs.items()},
+            Task("F", 0),
+        )
+        result = _run_fake(op, args, kwargs)
+        tensors = _tensors(result)
+        made = [isinstance(t, Tensor) and self._is_new(t) for t in tensors]
+        if not edited and not any(made) and schema.returns:
+            self._note_views(op, args, kwargs, result)
+            return result
+        random = torch.Tag.nondeterministic_seeded in op.tags and _draws_numbers(op, named)
+        node.once = random or not (schema.returns or edited)
+        if random and not self.backward:
+            self.draws.refuse_if_moved()
+        original = self._draws.setdefault((op, self.draws.next_number()), node) if random else node
+        cells = list(dict.fromkeys(self._place(tensor)[0] for tensor in edited))
+        for source in (cell.first.source for cell in cells):
+            if isinstance(source, Parameter):
+                raise CaptureError(f"it edits the parameter {source.name} in place")
+        if original is node or not self.backward:
+            original = node
+            node.outputs = [
+                self._value(TensorMeta.of(t), node) if new else None
+                for t, new in zip(tensors, made)
+            ]
+            node.edits = [(cell.value, self._value(cell.value.meta, node)) for cell in cells]
+            self._append(node)
+            if self.injections:
+                self.injections.follow(node)
+        for tensor, value in zip(tensors, original.outputs):
+            if value:
+                self._own(tensor, value)
+        for cell, (_, new) in zip(cells, original.edits):
+            cell.value = new
+        return result
+
+    def _value(self, meta: TensorMeta, node: Node) -> Value:
+        return Value(next(self.numbers), meta, node)
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        if tensor.layout is not torch.strided:
+            raise CaptureError("it makes a sparse tensor")
+        return _torch.storage_key(tensor) not in self._cells
+
+    def _append(self, node: Node) -> None:
+        table = node.args[0] if node.op is aten.embedding.default and not self.backward else None
+        source = table.value.source if table and not table.views else None
+        is_lookup = isinstance(source, Parameter) and source in self._tables
+        if is_lookup:
+            name = self.segments[-1]
+            self.cut(name)
+            self.lookups.add(self._segment)
+        if self.backward and (number := _torch.running_autograd_number()) is not None:
+            # Backward visits the nodes that forward made in reverse, so segments only go down.
+            self._segment = max(0, min(self._segment, bisect_right(self._boundaries, number) - 1))
+        elif self.backward:
+            self._segment = min(self._segment, self.nodes[-1].task.segment)
+        node.task, node.order = Task("B" if self.backward else "F", self._segment), len(self.nodes)
+        self.nodes.append(node)
+        self._next_boundary = _torch.next_autograd_number()
+        if is_lookup:
+            self.cut(f"after {name}")
+
+    def _note_views(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        for index, tensor in enumerate(_tensors(result)):
+            if isinstance(tensor, Tensor) and id(tensor) not in self._known:
+                cell, views = self._place(args[0])
+                if cell is self._cells[_torch.storage_key(tensor)]:
+                    view = View(
+                        op,
+                        tuple(map(self._refs, args[1:])),
+                        kwargs,
+                        None if tensor is result else index,
+                    )
+                    self._known[id(tensor)] = tensor, cell, chained(views, view)
+
+    def _view_in_place(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, _, overload = op.__name__.partition(".")
+        plain = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+        if plain is None or not plain.is_view:
+            raise CaptureError(f"it calls {name}, which changes a tensor's storage")
+        cell, views = self._place(args[0])
+        self._known[id(args[0])] = args[0], cell, chained(views, View(plain, args[1:], kwargs))
+        return op(*args, **kwargs)
+
+
+def _edited(schema: Any, named: Mapping[str, Any]) -> list[Tensor]:
+    written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    if named.get("training") and "backward" not in schema.name:  # Batch norm does not declare it.
+        written += ["running_mean", "running_var"]
+    return [t for name in written for t in _tensors(named.get(name)) if isinstance(t, Tensor)]
+
+
+def _draws_numbers(op: Any, named: Mapping[str, Any]) -> bool:
+    if "backward" in op.__name__:
+        return False
+    return "attention" not in op.__name__ or bool(named.get("dropout_p"))
+
+
+def _run_fake(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if op.__name__ == "_grouped_mm.default" and args[0].dtype != torch.bfloat16:
+        # Its fake kernel knows only bf16 in some releases, though the real one takes any float.
+        left, right, *rest = args
+        offsets = rest[0] if rest else kwargs.get("offs")
+        groups = (
+            [(left if offsets is None else offsets).shape[0]] if left.dim() == right.dim() else []
+        )
+        return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+    result = op(*args, **kwargs)
+    is_half_norm = op in _NORMS and args[0].is_cpu and args[0].element_size() == 2
+    if is_half_norm and any(each.dtype == torch.float32 for each in tensors_in(args[1:])):
+        # With fp32 weights the real kernels keep their statistics in fp32, and the fake ones do not.
+        return result[0], *(statistic.float() for statistic in result[1:])
+    return result

@@ -1,0 +1,68 @@
+"""Tensors that a step leaves in Python state. A graph leaves none, so old ones must not be read."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardweave import _torch
+from shardweave.capture.journal import Place
+from shardweave.errors import UsageError
+
+
+class Uncomputed(Tensor):
+    """It has the shape and dtype of a stashed tensor, and refuses to give any value."""
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+    _where: str
+
+    @staticmethod
+    def like(fake: Tensor, where: str) -> "Uncomputed":
+        shape = [_torch.example_value(size) for size in fake.shape]
+        tensor: Uncomputed = _torch.without_storage(Uncomputed, shape, fake.dtype, fake.device)
+        tensor._where = where
+        return tensor
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UsageError(
+            f"The step stores a tensor in `{self._where}`, but a captured step runs no Python, so "
+            "that tensor has no values. Copy it into a buffer with copy_(), or use shard()."
+        )
+
+    tolist = numpy = __format__ = _refuse
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        leaves = _torch.pytree.tree_leaves((args, kwargs))
+        return next(each for each in leaves if isinstance(each, Uncomputed))._refuse()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<`{self._where}`, which a captured step does not compute>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self
+
+
+class Stash(NamedTuple):
+    place: Place
+    stand_in: Any  # What the step puts there, with `Uncomputed` for its tensors.
+
+    def void(self) -> None:
+        self.place.set(self.stand_in)
+
+
+def found_in(changed: Iterable[Place], is_computed: Callable[[Tensor], bool]) -> list[Stash]:
+    """Those of the places, changed by a trace, that now hold something computed by the step."""
+    stashes = []
+    for place in changed:
+        leaves, structure = _torch.pytree.tree_flatten(place.get())
+        fakes = [leaf for leaf in leaves if isinstance(leaf, _torch.FakeTensor)]
+        # A reference to a parameter, as recurrent layers keep, is no result.
+        if any(is_computed(fake) for fake in fakes if not isinstance(fake, torch.nn.Parameter)):
+            voided = [
+                Uncomputed.like(leaf, place.name) if isinstance(leaf, torch.Tensor) else leaf
+                for leaf in leaves
+            ]
+            stashes.append(Stash(place, _torch.pytree.tree_unflatten(voided, structure)))
+    return stashes

@@ -1,0 +1,76 @@
+"""`shard`, and the contexts that go with it."""
+
+import contextlib
+from collections.abc import Iterator
+from os import PathLike
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardweave.eager import modules
+from shardweave.eager.engine import Engine
+from shardweave.errors import UsageError
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state.materialize import materialize
+from shardweave.state.sharding import Sharding
+from shardweave.wrap.precision import Precision
+
+
+def shard_in_place(
+    model: nn.Module,
+    device_mesh: DeviceMesh,
+    wrap: Any,
+    precision: Precision | None,
+    reshard_after_forward: bool,
+    weights: str | PathLike[str] | None = None,
+    leave: frozenset[str] = frozenset(),
+) -> None:
+    mesh = ParallelMesh.of(device_mesh)
+    occasion = "sharding a model"
+    with mesh.control.together(occasion):
+        if mesh.layout.pipeline > 1:
+            raise UsageError(
+                "shard() cannot run a pipeline. Use parallelize(), or init(pipeline=1)."
+            )
+        if not isinstance(reshard_after_forward, bool):
+            raise UsageError(f"reshard_after_forward={reshard_after_forward!r}: use True or False.")
+        sharding = Sharding(model, mesh, wrap, precision, reshard_after_forward, leave)
+    mesh.control.agree(occasion, sharding.facts())
+    materialize(sharding, weights)
+    modules.install(sharding)
+
+
+def _engines(model: nn.Module) -> list[Engine]:
+    shardings = modules.current_shardings(model)
+    if not shardings:
+        raise UsageError("This model is not sharded. Call shard() or parallelize() on it first.")
+    if any(sharding.mesh.layout.pipeline > 1 for sharding in shardings):
+        raise UsageError("A pipelined model runs only through its Step. See full_state_dict().")
+    return list(map(modules.engine_of, shardings))
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Backward passes in here reduce nothing; the next one outside reduces their sum too."""
+    before = {engine.reductions: engine.reductions.synchronize for engine in _engines(model)}
+    for reductions in before:
+        reductions.synchronize = False
+    try:
+        yield
+    finally:
+        for reductions, was in before.items():
+            reductions.synchronize = was
+
+
+@contextlib.contextmanager
+def unsharded(model: nn.Module) -> Iterator[None]:
+    """Hold every weight whole. All ranks enter; inside, each may run forward as often as it likes."""
+    engines = [engine for engine in _engines(model) if not engine.pinned]
+    try:
+        for engine in engines:
+            engine.pin()
+        yield
+    finally:
+        for engine in engines:
+            engine.pinned = {}

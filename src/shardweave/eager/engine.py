@@ -1,0 +1,206 @@
+"""The drop-in when run eagerly: gather on first read, free after use, prefetch what came next."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardweave import _torch
+from shardweave.comm.endpoint import Matching, Pending
+from shardweave.eager import leases, randomness, reducing
+from shardweave.eager.leases import Lease
+from shardweave.errors import CaptureError, UsageError
+from shardweave.state import transfer
+from shardweave.state.parameter import Parameter
+from shardweave.state.sharding import Sharding, Unit
+from shardweave.state.tensors import layout
+
+_PREFETCH = 2
+
+
+class _Pinned(NamedTuple):
+    wholes: list[Tensor]
+    states: list[_torch.TensorState]  # Of the shards that they were gathered from.
+
+
+def _states(unit: Unit) -> list[_torch.TensorState]:
+    return [_torch.state_of(parameter.local) for parameter in unit.parameters]
+
+
+class Engine:
+    """Knows whether its model is computing, and what has been gathered for that."""
+
+    def __init__(self, sharding: Sharding) -> None:
+        self.sharding, self.mesh = sharding, sharding.mesh
+        self.reductions = reducing.Reductions(sharding, self._match)
+        self.streams = randomness.Streams(self.mesh)
+        self.pinned: dict[Unit, _Pinned] = {}
+        self._depth = 0
+        self._leases: dict[Unit, Lease] = {}
+        self._prefetched: dict[Unit, Pending[list[Tensor]]] = {}
+        # Each pass's gathers, in order, with whether backward asked; and those of earlier passes.
+        self._demands: list[tuple[Unit, bool]] = []
+        self._expected: list[tuple[Unit, bool]] = []
+        self._observed: dict[tuple[str | None, bool], list[tuple[Unit, bool]]] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+        """A copy of the model starts with nothing gathered and nothing in flight."""
+        fresh = memo[id(self)] = Engine(self.sharding)
+        fresh.sharding = fresh.reductions.sharding = copy.deepcopy(self.sharding, memo)
+        return fresh
+
+    @property
+    def is_computing(self) -> bool:
+        return self._depth > 0
+
+    @property
+    def manages_gradients(self) -> bool:
+        return bool(self.pinned) or not self.reductions.synchronize or reducing.is_in_step()
+
+    @contextlib.contextmanager
+    def running(self, module: str, rows: int | None) -> Iterator[None]:
+        """The scope of a module's call on `rows` examples. The outermost one is a pass."""
+        with contextlib.ExitStack() as stack:
+            if not self._depth:
+                self._begin_pass(module, rows, stack)
+            self._depth += 1
+            has_returned = False
+            try:
+                yield
+                has_returned = True
+            finally:
+                self._depth -= 1
+                self._release(module, has_returned)
+        if not self._depth and not _torch.in_backward():
+            self._match()
+        if module == "" and torch.is_grad_enabled():
+            self._prefetch(backward=True)
+
+    def _match(self) -> None:
+        """Compare labels with the other ranks, which may need what this one fetched in vain."""
+        if not self.mesh.everyone.native:  # Tags have compared them already.
+            return
+        with layout.aside():
+            for started in self._prefetched.values():
+                started.wait()
+            self.mesh.match()
+
+    def _begin_pass(self, module: str, rows: int | None, stack: contextlib.ExitStack) -> None:
+        if torch.is_grad_enabled() and _torch.saved_tensor_hooks_are_free():
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(leases.pack, leases.unpack)
+            )
+        if _torch.in_backward():  # Activation checkpointing is running a block again.
+            return
+        if not _torch.is_checkpointing():
+            stack.enter_context(self.streams.drawing(module, self.sharding.model.training, rows))
+        self.settle()
+        self.reductions.drain()
+        key = module, torch.is_grad_enabled()
+        self._expected = self._observed.get(key, [])
+        self._demands = self._observed[key] = []
+
+    def settle(self) -> None:
+        """Drop what was fetched ahead, since the weights may change from here on."""
+        while self._prefetched:
+            self._prefetched.popitem()[1].wait()
+
+    def start_over(self) -> None:
+        """The model has new units."""
+        self.settle()
+        self._demands, self._expected, self._observed = [], [], {}
+        if self.pinned:
+            self.pin()
+
+    def pin(self) -> None:
+        self.settle()
+        self.pinned = {}
+        for unit in self.sharding.units:
+            self.pinned[unit] = _Pinned(self.fetch(unit), _states(unit))
+        self.mesh.match()
+
+    def _release(self, module: str, keep_edits: bool) -> None:
+        for lease in self._leases.values():
+            lease.awaited -= {module}
+        done = [lease for lease in self._leases.values() if not lease.awaited or not self._depth]
+        # Backward begins with what forward ended with.
+        upcoming = self._expected[len(self._demands) : len(self._demands) + 1]
+        is_last = module == "" or (self._depth > 0 and bool(upcoming) and upcoming[0][1])
+        with contextlib.ExitStack() as stack:
+            for lease in done:
+                del self._leases[lease.unit]
+                if not is_last:
+                    stack.callback(lease.free)
+                stack.callback(lease.close, keep_edits)
+
+    def read(self, unit: Unit, index: int) -> Tensor:
+        """A parameter as a module sees it while the model computes."""
+        if unit not in self._leases:
+            if _torch.is_in_functional_gradient():
+                self._refuse_transform(unit)
+            lease = Lease(self, unit)
+            lease.open()
+            self._leases[unit] = lease
+        return self._leases[unit].read(index)
+
+    def _refuse_transform(self, unit: Unit) -> None:
+        if any(p.is_trained or (p.split and not self.pinned) for p in unit.parameters):
+            raise UsageError(
+                f"torch.func cannot differentiate through the gathering of {unit.name}. Use "
+                "torch.autograd.grad, or call the transform in the loss_fn of parallelize()."
+            )
+
+    def substitute(self, parameter: Parameter) -> Tensor | None:
+        if not self.sharding.stored:
+            module, attribute = parameter.slots[0]
+            stand_in: Tensor = _torch.parameter_slots(module)[attribute]
+            return None if stand_in is parameter.tensor else stand_in
+        self.refuse_capture()
+        place = self.sharding.places.get(parameter)
+        return self.read(*place) if self._depth and place else None
+
+    def refuse_capture(self) -> None:
+        if _torch.is_capturing():
+            raise CaptureError(
+                f"it runs another sharded model, a {type(self.sharding.model).__name__}, or a deep "
+                "copy of a part of one. To have both captured, make them submodules of one model "
+                "before any is sharded, and parallelize that"
+            )
+
+    def read_apart(self, parameter: Parameter) -> Tensor:
+        place = self.sharding.places.get(parameter)
+        if place and place[0] in self.pinned:
+            whole = self.fetch(place[0])[place[1]].to(parameter.dtype).detach()
+        else:
+            whole = layout.gathered(parameter.tensor, getattr(parameter.tensor, layout.HOME))
+        if not (torch.is_grad_enabled() and parameter.is_trained):
+            return whole
+        return Lease(self, Unit(parameter.name, (), (parameter,), False), [whole]).tracked(0)
+
+    def _start_gather(self, unit: Unit) -> Pending[list[Tensor]]:
+        if _torch.in_backward():
+            _torch.after_backward(self._match)
+        with layout.aside(), self.mesh.matching(Matching.LATER):
+            return transfer.gather(self.mesh, unit.parameters, f"gather {unit.name}")
+
+    def fetch(self, unit: Unit) -> list[Tensor]:
+        if unit in self.pinned:
+            if self.pinned[unit].states != _states(unit):  # All ranks have edited it.
+                with layout.aside():
+                    self.pinned[unit] = _Pinned(self._start_gather(unit).wait(), _states(unit))
+            return self.pinned[unit].wholes
+        started = self._prefetched.pop(unit, None) or self._start_gather(unit)
+        self._demands.append((unit, _torch.in_backward()))
+        self._prefetch(_torch.in_backward())
+        with layout.aside():
+            return started.wait()
+
+    def _prefetch(self, backward: bool) -> None:
+        count = len(self._demands)
+        if self._demands[-1:] == self._expected[count - 1 : count]:
+            for unit, in_backward in self._expected[count : count + _PREFETCH]:
+                if in_backward == backward and unit not in self._prefetched and not self.pinned:
+                    self._prefetched[unit] = self._start_gather(unit)

@@ -1,0 +1,245 @@
+"""Makes reading a parameter yield the whole tensor while the model computes, through a subclass.
+
+The subclass keeps the name and `__module__` of the original, and the parameters stay registered
+where they were, so `isinstance`, names and state dicts do not change.
+"""
+
+import contextvars
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardweave import _torch
+from shardweave.eager import leaves, randomness, recomputing, traced
+from shardweave.eager.engine import Engine
+from shardweave.errors import UsageError
+from shardweave.state import adoption, state_dicts
+from shardweave.state.sharding import BINDING, Sharding, Unit, shardings_in
+from shardweave.state.tensors import copies
+from shardweave.wrap import names
+
+_SUBCLASSED = "_shardweave_subclass"
+_LOCAL_METHODS = ("__repr__", "get_parameter", "register_parameter", "state_dict", "_apply")
+# Set in those methods, which must see the parameter itself, even in a forward pass or a pipeline.
+_as_stored = contextvars.ContextVar("as_stored", default=False)
+
+
+@dataclass(eq=False)
+class Binding:
+    """What one module of a sharded model needs to know."""
+
+    sharding: Sharding
+    engine: Engine
+    name: str
+    original: type[nn.Module]
+    is_scope: bool = False  # Whether a unit lives for the length of its call.
+    recomputes: bool = False
+    recomputed_calls: int = 0
+    input_dtype: torch.dtype | None = None
+    output_dtype: torch.dtype | None = None
+    places: dict[str, tuple[Unit, int]] = field(default_factory=dict)
+    routes: dict[str, traced.Route] = field(default_factory=dict)
+
+
+def install(sharding: Sharding, engine: Engine | None = None) -> None:
+    engine = engine or Engine(sharding)
+    modules = dict(sharding.model.named_modules(remove_duplicate=False))
+    bindings: dict[nn.Module, Binding] = {}
+
+    def binding(name: str) -> Binding:
+        module = modules[name]
+        return bindings.setdefault(module, Binding(sharding, engine, name, type(module)))
+
+    binding("").is_scope = True
+    dtypes = defaultdict(set)
+    for unit in sharding.units:
+        unit.modules = tuple(dict.fromkeys(binding(name).name for name in unit.modules))
+        for name in unit.modules:
+            binding(name).is_scope = True
+        for index, parameter in enumerate(unit.parameters):
+            parameter.engine = engine
+            for owner, _, attribute in (name.rpartition(".") for name in parameter.names):
+                binding(owner).places[attribute] = unit, index
+                binding(owner).routes[attribute] = traced.route(parameter, sharding.mesh)
+                if parameter.dtype.is_floating_point:
+                    dtypes[owner].add(parameter.compute_dtype)
+    wanted = {name: s.precision and s.precision.param for name, s in sharding.settings.items()}
+    for name in modules:
+        outer = [wanted[above] for above in names.ancestors(name)[1:]]
+        if len(dtypes[name]) == 1 and (wanted[name] or any(outer)):
+            binding(name).input_dtype = next(iter(dtypes[name]))
+        if outer and outer[0] != wanted[name] and (dtypes[name] or list(modules[name].children())):
+            stored = (p.dtype for p in modules[name].parameters() if p.is_floating_point())
+            binding(name).output_dtype = outer[0] or next(stored, None)
+    redone = {name for name, settings in sharding.settings.items() if settings.recompute == "full"}
+    for name in _outermost_callable(redone | sharding.recomputed_eagerly, modules):
+        binding(name).recomputes = binding(name).is_scope = True
+    for name, module in modules.items():
+        if hasattr(module, "save_pretrained") and BINDING not in vars(module):
+            binding(name)
+    for module, bound in bindings.items():
+        vars(module)[BINDING] = bound
+        original: Any = bound.original
+        if not hasattr(original, _SUBCLASSED):  # A parametrisation has subclassed ours in turn.
+            module.__class__ = _subclass(original, tuple(bound.places))
+    sharding.bound = list(bindings)
+
+
+def _outermost_callable(chosen: set[str], modules: Mapping[str, nn.Module]) -> list[str]:
+    runnable = {
+        n for n in chosen & modules.keys() if type(modules[n]).forward is not nn.Module.forward
+    }
+    return [name for name in runnable if runnable.isdisjoint(names.ancestors(name)[1:])]
+
+
+def uninstall(sharding: Sharding) -> None:
+    for module in sharding.bound:
+        if _SUBCLASSED in vars(type(module)):
+            module.__class__ = type(module).__base__  # type: ignore[assignment]
+        del vars(module)[BINDING]
+    sharding.bound = []
+
+
+def reinstall(sharding: Sharding) -> None:
+    engine = engine_of(sharding)
+    uninstall(sharding)
+    install(sharding, engine)
+    engine.start_over()
+
+
+def engine_of(sharding: Sharding) -> Engine:
+    bound: Binding = getattr(sharding.model, BINDING)
+    return bound.engine
+
+
+def refresh(sharding: Sharding) -> None:
+    """Take up the parameters that the model has gained, lost or replaced since its last use."""
+    copies.refuse_lost_edits()
+    if adoption.is_needed(sharding):
+        with adoption.adopting(sharding):
+            reinstall(sharding)
+
+
+def current_shardings(model: nn.Module) -> list[Sharding]:
+    shardings = shardings_in(model)
+    for sharding in shardings:
+        refresh(sharding)
+    return shardings
+
+
+def _recomputed(bound: Binding, run: Callable[..., Any]) -> Callable[..., Any]:
+    """The reruns of a module's 1st, 2nd, 4th, 8th... call are compared with the first runs."""
+    if not torch.compiler.is_compiling():
+        bound.recomputed_calls += 1
+        if bound.recomputed_calls.bit_count() == 1:
+            return functools.partial(recomputing.audited, bound.name or "the model", run)
+    return functools.partial(recomputing.recomputed, run)
+
+
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return _torch.pytree.tree_map_only(Tensor, cast, values)
+
+
+def _read(module: nn.Module, attribute: str) -> Any:
+    bound: Binding | None = getattr(module, BINDING, None)
+    slots = _torch.parameter_slots(module)
+    if attribute not in slots or bound is None or attribute not in bound.places:
+        return (
+            vars(module)[attribute] if attribute in vars(module) else module.__getattr__(attribute)
+        )
+    value = slots[attribute]
+    if torch.compiler.is_dynamo_compiling():
+        return traced.read(value, bound.routes[attribute])
+    unit, index = bound.places[attribute]
+    parameter, sharding = unit.parameters[index], bound.sharding
+    if not sharding.stored or _as_stored.get():
+        return value
+    if value is None and not sharding.holds(parameter):
+        raise UsageError(
+            f"{parameter.name} lives on pipeline rank {parameter.owners[0]}. Run a pipelined model "
+            "through its Step, edit it before parallelize() or through named_parameters(), or load "
+            "full_state_dict(model) into an unsharded copy."
+        )
+    if value is not parameter.tensor:  # It has been replaced, or lent another tensor.
+        return value
+    if _torch.is_fx_tracing():
+        return leaves.traced_read(module, attribute)
+    return bound.engine.read(unit, index) if bound.engine.is_computing else value
+
+
+def _attribute(name: str) -> property:
+    """Once its parameter is removed, as pruning does, the name is an ordinary attribute again."""
+    return property(
+        lambda self: _read(self, name),
+        lambda self, value: vars(self).__setitem__(name, value),
+        lambda self: vars(self).__delitem__(name),
+    )
+
+
+def _without_gathering(method: Any) -> Any:
+    @functools.wraps(method)
+    def local(*args: Any, **kwargs: Any) -> Any:
+        token = _as_stored.set(True)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            _as_stored.reset(token)
+
+    return local
+
+
+@functools.cache
+def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn.Module]:
+    def inner(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return original.forward(self, *args, **kwargs)  # It may be patched later.
+
+    def scoped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        bound: Binding = getattr(self, BINDING)
+        rows = None if bound.engine.is_computing else randomness.rows_of((args, kwargs))
+        with bound.engine.running(bound.name, rows):
+            return inner(self, *args, **kwargs)
+
+    @functools.wraps(original.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        bound: Binding | None = getattr(self, BINDING, None)
+        eager = bound and not torch.compiler.is_dynamo_compiling() and bound.sharding.stored
+        if eager and _torch.is_fx_tracing():
+            node = leaves.traced_call(self, args, kwargs) if leaves.is_leaf(self) else None
+            return inner(self, *args, **kwargs) if node is None else node
+        if bound and eager and not bound.engine.is_computing:
+            bound.engine.refuse_capture()
+            refresh(bound.sharding)
+            bound = getattr(self, BINDING, None)
+        if bound is None:  # It has left the model.
+            return inner(self, *args, **kwargs)
+        if bound.input_dtype is not None:
+            args, kwargs = _cast((args, kwargs), bound.input_dtype)
+        run = scoped if eager and (bound.is_scope or not bound.engine.is_computing) else inner
+        # While a step is captured nothing is stored, and the planner sees to recomputation.
+        if bound.recomputes and bound.sharding.stored and torch.is_grad_enabled():
+            result = _recomputed(bound, run)(self, *args, **kwargs)
+        else:
+            result = run(self, *args, **kwargs)
+        return result if bound.output_dtype is None else _cast(result, bound.output_dtype)
+
+    namespace = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+        _SUBCLASSED: True,
+        "forward": forward,
+        **state_dicts.methods(original, current_shardings),
+        **{name: _without_gathering(getattr(original, name)) for name in _LOCAL_METHODS},
+        **{attribute: _attribute(attribute) for attribute in attributes},
+    }
+    metaclass: Any = type(original)
+    subclass: type[nn.Module] = metaclass(original.__name__, (original,), namespace)
+    return subclass

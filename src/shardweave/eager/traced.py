@@ -1,0 +1,86 @@
+"""The drop-in under `torch.compile`: each read is a functional gather, as in SimpleFSDP."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardweave._torch import collectives
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state.parameter import Parameter
+
+
+class Route(NamedTuple):
+    """A parameter's layout as constants, which a compiler can bake in."""
+
+    dim: int
+    length: int  # Along `dim`, when whole.
+    chunk: int
+    shards: int
+    shard_group: str
+    summed_groups: tuple[str, ...]
+    data_ranks: int
+    compute_dtype: torch.dtype | None
+    reduce_dtype: torch.dtype | None
+
+
+def route(parameter: Parameter, mesh: ParallelMesh) -> Route:
+    data_mesh, split = mesh.storage_mesh, parameter.split
+    groups = {
+        role: data_mesh.get_group(index).group_name
+        for index, role in enumerate(mesh.storage_axes)
+        if data_mesh is not None and data_mesh.size(index) > 1
+    }
+    layout = (
+        (split.dim, split.shape[split.dim], split.chunk, split.ranks) if split else (0, 0, 0, 1)
+    )
+    shard_group = groups.pop("shard") if split else ""
+    cast = parameter.precision.param and parameter.compute_dtype
+    summed = tuple(groups.values())
+    return Route(
+        *layout, shard_group, summed, mesh.layout.data_ranks, cast, parameter.precision.reduce
+    )
+
+
+def _padded(tensor: Tensor, rows: int) -> Tensor:
+    if missing := rows - tensor.shape[0]:
+        return torch.constant_pad_nd(tensor, [0, 0] * (tensor.dim() - 1) + [0, missing])
+    return tensor.contiguous()
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, way: Route) -> Tensor:
+        ctx.way, ctx.dtype = way, local.dtype
+        part = local.to(way.compute_dtype or local.dtype)
+        if way.shards == 1:
+            return part.view_as(part)
+        ctx.rows = local.shape[way.dim]
+        part = _padded(part.transpose(0, way.dim) if way.dim else part, way.chunk)
+        started = collectives.all_gather_into_tensor(part, way.shards, way.shard_group)
+        whole: Tensor = collectives.wait_tensor(started)
+        if way.length != way.chunk * way.shards:
+            whole = whole[: way.length]
+        return whole.transpose(0, way.dim) if way.dim else whole
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        way: Route = ctx.way
+        total = gradient.to(way.reduce_dtype or ctx.dtype)
+        if way.shards > 1:
+            total = _padded(total.transpose(0, way.dim), way.chunk * way.shards)
+            started = collectives.reduce_scatter_tensor(total, "sum", way.shards, way.shard_group)
+            total = collectives.wait_tensor(started)
+        for group in way.summed_groups:
+            total = collectives.wait_tensor(
+                collectives.all_reduce(total.contiguous(), "sum", group)
+            )
+        if way.shards > 1:
+            total = total[: ctx.rows].transpose(0, way.dim)
+        return (total / way.data_ranks).to(ctx.dtype), None
+
+
+def read(stored: Tensor, way: Route) -> Tensor:
+    whole: Tensor = _Gather.apply(stored.to_local() if isinstance(stored, DTensor) else stored, way)  # type: ignore[no-untyped-call]
+    return whole

@@ -1,1 +1,0 @@
-"""The training step as a graph, and the regions cut from it."""

@@ -1,0 +1,3 @@
+"""The graph."""
+
+from shardweave.ir.graph import *  # noqa: F403

@@ -1,0 +1,137 @@
+"""Measures the device and the links, briefly and once, and gives every rank the same figures."""
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import pairwise
+
+import torch
+
+from shardweave import cache, devices
+from shardweave.comm.communicator import Communicator
+from shardweave.comm.endpoint import Matching, Pending, matching
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.plan.layout import AXES
+from shardweave.plan.machine import Device, Link, Machine
+
+_FIRST_BYTES = 2**23
+_FAST_SECONDS = 5e-3  # A link that carries those sooner shows its bandwidth only on more.
+_HEAD_START_PRODUCTS = 16
+_MOST_OVERLAPPED_PRODUCTS = 64
+
+
+def identity(hardware: devices.Device) -> list[str | int]:
+    """What a measurement of compute depends on."""
+    precision = torch.get_float32_matmul_precision()
+    return [hardware.model(), torch.__version__, torch.get_num_threads(), precision]
+
+
+class Stopwatch:
+    """Times work by the device's own events, so that the host's delays are not counted."""
+
+    def __init__(self, hardware: devices.Device) -> None:
+        self._hardware = hardware
+        side = hardware.probe_side
+        matrix = torch.empty(side, side, dtype=hardware.probe_dtype, device=hardware.place)
+        with hardware.keeping_random_state():
+            self._matrix = hardware.fill_for_timing(matrix)
+
+    def multiply(self, times: int = 1) -> None:
+        for _ in range(times):
+            torch.mm(self._matrix, self._matrix)
+
+    def typical(self, function: Callable[[], object], repeats: int = 5) -> float:
+        if self._hardware.is_asynchronous:  # Keep the device busy while the host queues the rest.
+            self.multiply(_HEAD_START_PRODUCTS)
+        events = []
+        for _ in range(1 + repeats):  # The first run warms up, and lines the ranks up.
+            function()
+            events.append(self._hardware.record_event(timed=True))
+        events[-1].synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3
+
+
+def measure_device(hardware: devices.Device) -> Device:
+    stopwatch = Stopwatch(hardware)
+    source = torch.ones(hardware.probe_bytes, dtype=torch.uint8, device=hardware.place)
+    target = torch.empty_like(source)
+    return Device(
+        2 * hardware.probe_side**3 / stopwatch.typical(stopwatch.multiply),
+        2 * source.nbytes / stopwatch.typical(lambda: target.copy_(source)),
+    )
+
+
+def measure_link(communicator: Communicator, ranks_on_host: int) -> Link:
+    if communicator.size == 1:
+        return Link()
+    stopwatch = Stopwatch(communicator.hardware)
+
+    def gatherer(part: int) -> Callable[[], Pending[None]]:
+        rows = torch.zeros(communicator.size, part, dtype=torch.uint8, device=communicator.device)
+        return lambda: communicator.all_gather([rows], "calibration")
+
+    def seconds_of(start: Callable[[], Pending[None]], repeats: int = 5) -> float:
+        return stopwatch.typical(lambda: start().wait(), repeats)
+
+    with matching([communicator], Matching.PROVEN):
+        latency = seconds_of(gatherer(16), repeats=9)
+        part = _FIRST_BYTES // communicator.size
+        wall, processor = time.perf_counter(), time.process_time()
+        seconds = seconds_of(gatherer(part))
+        if communicator.native:
+            if communicator.fold(seconds, max) < _FAST_SECONDS:
+                part = communicator.hardware.probe_bytes // 2 // communicator.size
+                seconds = seconds_of(gatherer(part))
+            share = _share_of_compute(stopwatch, gatherer(part), seconds)
+        elif (os.cpu_count() or 1) > ranks_on_host * torch.get_num_threads():
+            share = 0.0  # A spare core does the copying.
+        else:
+            busy = (time.process_time() - processor) / (time.perf_counter() - wall)
+            share = min(busy, 1.0) / torch.get_num_threads()
+    return Link(
+        latency, part * (communicator.size - 1) / max(seconds - latency, seconds / 2), share
+    )
+
+
+def _share_of_compute(
+    stopwatch: Stopwatch, start: Callable[[], Pending[None]], seconds: float
+) -> float:
+    """How much of a collective's time is lost to products beside it, whose processors it takes."""
+    product = stopwatch.typical(stopwatch.multiply)
+    count = min(math.ceil(seconds / product), _MOST_OVERLAPPED_PRODUCTS)
+
+    def overlapped() -> None:
+        started = start()
+        stopwatch.multiply(count)
+        started.wait()
+
+    compute = count * product
+    lost = stopwatch.typical(overlapped, repeats=3) - max(compute, seconds)
+    return min(max(lost / min(compute, seconds), 0.0), 1.0)
+
+
+def calibrate(mesh: ParallelMesh) -> Machine:
+    """The first rank's figures, from its cache if these hosts were measured before."""
+    occasion = "measuring the machine"
+    communicators = {axis: mesh.along(axis) for axis in AXES}
+    interfaces = [os.environ.get(f"{name}_SOCKET_IFNAME") for name in ("GLOO", "NCCL")]
+    settings = mesh.control.share(occasion, [identity(mesh.hardware), interfaces])
+    key = ["machine", mesh.layout, mesh.hosts, mesh.is_native, mesh.everyone.is_dry, settings]
+    figures = mesh.control.share(occasion, cache.read(key))[0]
+    if figures is None:
+        links = {
+            axis: asdict(measure_link(communicator, mesh.ranks_on_host))
+            for axis, communicator in communicators.items()
+        }
+        measured = {"links": links, "device": asdict(measure_device(mesh.hardware))}
+        figures = mesh.control.share(occasion, measured)[0]
+        cache.write(key, figures)
+    return Machine(
+        mesh.layout,
+        Device(**figures["device"]),
+        {axis: Link(**link) for axis, link in figures["links"].items()},
+        staged=not mesh.is_native,
+    )

@@ -1,1 +1,0 @@
-"""Sharded storage, and the drop-in that trains on it."""

@@ -1,0 +1,1 @@
+"""A model's parameters and buffers as they are stored: placing, loading, collecting and clipping."""

@@ -1,0 +1,226 @@
+"""One parameter of a sharded model, under however many names."""
+
+import inspect
+import types
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from shardweave import _torch
+from shardweave.comm.packing import Split
+from shardweave.errors import UsageError
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state import optimizers
+from shardweave.state.placement import Placements
+from shardweave.state.tensors import kinds, layout, operands, superseded
+from shardweave.state.tensors.quantized import Encoding
+from shardweave.wrap.precision import Precision
+
+if TYPE_CHECKING:
+    from shardweave.eager.engine import Engine
+
+Slot = tuple[nn.Module, str]
+
+
+@dataclass(eq=False)
+class Parameter:
+    """Once stored, `tensor` is the one object that the user sees, and this is its `Owner`."""
+
+    names: tuple[str, ...]
+    slots: tuple[Slot, ...]
+    tensor: nn.Parameter
+    placements: Placements
+    precision: Precision
+    plain: bool  # Ignored by the policy, so not a DTensor.
+    encoding: Encoding | None = None
+    owners: tuple[int, ...] = (0,)  # The pipeline ranks that store it.
+    engine: "Engine" = field(init=False, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy owns the copy of the tensor."""
+        vars(self).update(state)
+        operands.owners[id(self.tensor)] = self
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Unsharded. Of a quantised parameter, that of its bytes."""
+        return self.placements.storage.shape
+
+    @property
+    def split(self) -> Split | None:
+        """What a gather undoes. None for a parameter that computes as it is stored."""
+        return self.placements.split
+
+    @property
+    def is_stored(self) -> bool:
+        return operands.owner_of(self.tensor) is self
+
+    @property
+    def is_trained(self) -> bool:
+        with _torch.plainly():
+            return self.tensor.requires_grad
+
+    @property
+    def local(self) -> Tensor:
+        return _torch.local_tensor(self.tensor)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8 if self.encoding else self.local.dtype
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        wanted, dtype = self.precision.param, self.dtype
+        return wanted if wanted and dtype.is_floating_point else dtype
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        return self.precision.reduce or self.dtype
+
+    def put(self, value: Tensor | None) -> None:
+        """Show `value` under all of this parameter's names."""
+        for module, attribute in self.slots:
+            _torch.parameter_slots(module)[attribute] = value
+
+    def values(self) -> Tensor:
+        """The whole of a parameter that is yet to be stored."""
+        if home := layout.home_of(self.tensor):
+            with _torch.plainly():
+                return layout.gathered(self.tensor, home)
+        return self.encoding.pack(self.tensor) if self.encoding else self.tensor.detach()
+
+    def decoded(self, whole: Tensor) -> Tensor:
+        return self.encoding.unpack(whole) if self.encoding else whole
+
+    def own_part(self, whole: Tensor, mesh: ParallelMesh) -> Tensor:
+        return self.placements.storage.part(whole, mesh.coordinate)
+
+    def attributes_for(self, tensor: Tensor) -> dict[str, Any]:
+        """The user's attributes of the parameter, with its methods bound to `tensor`."""
+        if self.encoding:
+            return {}
+        found = kinds.own_attributes(self.tensor)
+        for name, value in found.items():
+            if inspect.ismethod(value) and value.__self__ is self.tensor:
+                found[name] = types.MethodType(value.__func__, tensor)
+        return _subclass_members(self.tensor, tensor) | found
+
+    def store(self, local: Tensor | None, mesh: ParallelMesh, *, is_late: bool = False) -> None:
+        """Become this rank's shard, or with None leave the model.
+
+        One that `is_late` has joined a model that was already sharded, so an optimizer may hold it.
+        """
+        old = self.tensor
+        if local is None:
+            meta = torch.empty(self.shape, dtype=self.dtype, device="meta")
+            new = nn.Parameter(meta, old.requires_grad)
+        else:
+            new = kinds.as_parameter(self._laid_out(local, mesh), old.requires_grad)
+        if is_late and type(old) is type(new):  # It was made from another sharded parameter.
+            _torch.set_data(old, new)
+            setattr(old, layout.HOME, layout.home_of(new))
+        else:
+            self._replace_tensor(new, is_late)
+        operands.owners[id(self.tensor)] = self
+        self.put(None if local is None else self.tensor)
+
+    def _replace_tensor(self, new: nn.Parameter, is_late: bool) -> None:
+        old = self.tensor
+        vars(new).update(self.attributes_for(new))
+        before, after = _torch.gradient_hooks(old)
+        for hook in before:
+            new.register_hook(hook)
+        for hook in after:
+            new.register_post_accumulate_grad_hook(hook)
+        if is_late and not _torch.is_wrapper_subclass(old):
+            superseded.supersede(old, new)
+        else:
+            optimizers.retire(old, self.name)
+        self.tensor = new
+
+    def _laid_out(self, local: Tensor, mesh: ParallelMesh) -> Tensor:
+        home = layout.Home(mesh, self.name, self.precision.param, self.encoding)
+        kind: type[Tensor] = kinds.Replicated
+        if not self.plain and mesh.storage_mesh is not None:
+            dims = map(self.placements.storage.dim_along, mesh.storage_axes)
+            placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+            strides = torch.empty(self.shape, device="meta").stride()
+            kind = kinds.Sharded
+            local = DTensor.from_local(
+                local, mesh.storage_mesh, placements, shape=torch.Size(self.shape), stride=strides
+            )
+        stored = _torch.wrap_like(_torch.local_tensor(local).detach(), local, kind)
+        setattr(stored, layout.HOME, home)
+        return stored
+
+    def as_gradient(self, local: Tensor) -> Tensor:
+        # A view would keep its whole bucket alive, and as a DTensor could not be deep-copied.
+        is_view = local.untyped_storage().nbytes() != local.nbytes
+        with _torch.plainly():
+            return layout.stored_like(local.to(self.dtype, copy=is_view), self.tensor)
+
+    def accumulate(self, local: Tensor) -> None:
+        """Add this rank's part of a reduced gradient to `.grad`."""
+        with _torch.plainly():
+            gradient, has_hooks = self.gradient, any(_torch.gradient_hooks(self.tensor))
+            if gradient is None and not has_hooks:
+                _torch.set_gradient(self.tensor, self.as_gradient(local))
+        if has_hooks:
+            _torch.run_backward(self.tensor, self.as_gradient(local))
+        elif gradient is not None:
+            _torch.local_tensor(gradient).add_(local)
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """As it stands, without what `no_sync` has held back."""
+        return _torch.gradient_of(self.tensor)
+
+    def substitute(self) -> Tensor | None:
+        return self.engine.substitute(self)
+
+    def read_apart(self) -> Tensor:
+        return self.engine.read_apart(self)
+
+    @property
+    def is_managed(self) -> bool:
+        return self.engine.manages_gradients
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.engine.pinned)
+
+    def settle_gradient(self, keep: bool) -> None:
+        self.engine.reductions.settle(self, keep)
+
+    def resize(self, whole: Tensor) -> None:
+        sharding = self.engine.sharding
+        mesh = sharding.mesh
+        if mesh.layout.pipeline > 1:
+            raise UsageError(
+                f"{self.name} cannot change its shape, because the pipeline's stages are fixed. "
+                "Resize it before parallelize()."
+            )
+        whole = whole.detach().to(mesh.device, copy=True)
+        layout.from_first_rank(whole, getattr(self.tensor, layout.HOME))
+        self.placements = sharding.placements_for(tuple(whole.shape), self.plain)
+        self.tensor.grad = None
+        _torch.set_data(self.tensor, self._laid_out(self.own_part(whole, mesh).clone(), mesh))
+        sharding.census.is_void = True
+
+
+def _subclass_members(old: Tensor, new: Tensor) -> dict[str, Any]:
+    """What a subclass of `nn.Parameter` adds to it, as attributes for `new`."""
+    own = [c for c in type(old).__mro__ if issubclass(c, nn.Parameter) and c is not nn.Parameter]
+    return {
+        name: types.MethodType(value, new) if inspect.isfunction(value) else getattr(old, name)
+        for kind in reversed(own)
+        for name, value in vars(kind).items()
+        if not name.startswith("__") and not hasattr(nn.Parameter, name)
+    }

@@ -1,0 +1,153 @@
+"""Where a stored tensor's values lie, and moving between its shards and the whole of it."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardweave import _torch
+from shardweave.comm import collectives
+from shardweave.comm.control import union
+from shardweave.comm.packing import Split
+from shardweave.errors import UsageError
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state.tensors.quantized import Encoding
+
+HOME = "_shardweave_home"
+# Two ranks may round one computation differently, as GPUs of different models do.
+_SAME_WITHIN = 1e-3
+
+
+class Home(NamedTuple):
+    """What every tensor made from a parameter inherits from it."""
+
+    mesh: ParallelMesh
+    name: str
+    compute_dtype: torch.dtype | None  # Where the precision policy sets one.
+    encoding: Encoding | None  # Of a quantised parameter, which is stored as bytes.
+
+
+class Owner(Protocol):
+    """What the model knows of a parameter, which the tensor alone does not."""
+
+    def substitute(self) -> Tensor | None:
+        """What stands for the parameter while the model computes or is captured, or else None."""
+
+    def read_apart(self) -> Tensor:
+        """The whole parameter, outside any module's call. Its gradient is reduced as any other."""
+
+    @property
+    def is_managed(self) -> bool:
+        """Whether all its gradients must come through `read_apart`."""
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether ranks hold it whole, and so may read it without each other."""
+
+    def settle_gradient(self, keep: bool) -> None:
+        """Reduce into `.grad`, or drop, what `no_sync` has held back."""
+
+    def resize(self, whole: Tensor) -> None:
+        """Take values of another shape."""
+
+
+def home_of(item: Any) -> Home | None:
+    return getattr(item, HOME, None) if isinstance(item, Tensor) else None
+
+
+def split_of(tensor: Tensor) -> Split | None:
+    """None for a tensor that every rank holds whole."""
+    if isinstance(tensor, DTensor):
+        placement: Any
+        for axis, placement in enumerate(tensor.placements):
+            if placement.is_shard():
+                return Split(tuple(tensor.shape), placement.dim, tensor.device_mesh.size(axis))
+    return None
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Keep communication out of sight of autograd and of the user's dispatch modes."""
+    with torch.inference_mode(False), torch.no_grad(), _torch.without_dispatch_modes():
+        yield
+
+
+def gathered(tensor: Tensor, home: Home) -> Tensor:
+    """The whole tensor. It is a copy only if the tensor is split."""
+    with aside():
+        local, split = _torch.local_tensor(tensor).detach(), split_of(tensor)
+        if split is None:
+            return local
+        (whole,) = collectives.gather(
+            home.mesh.shards,
+            [local.to(home.mesh.device)],
+            [split],
+            [local.dtype],
+            f"reading {home.name}",
+        ).wait()
+        return _torch.data_of(whole.to(local.device))  # To autograd, no view of the bucket.
+
+
+def own_part(whole: Tensor, like: Tensor, home: Home) -> Tensor:
+    """What this rank would store of `whole`, or of a tensor that broadcasts to `like`."""
+    split = split_of(like)
+    if split is None:
+        return whole
+    return split.part(whole.expand(split.shape), home.mesh.coordinate["shard"])
+
+
+def stored_like(local: Tensor, like: Tensor) -> Tensor:
+    """`local` as this rank's part of a tensor that is laid out as `like`."""
+    stored = _torch.wrap_like(local, like, type(like))
+    if home := home_of(like):
+        setattr(stored, HOME, home)
+    return stored
+
+
+def from_first_rank(whole: Tensor, home: Home) -> None:
+    """Give every data rank the first one's values, since ranks may be seeded apart."""
+    with aside():
+        sent = whole.to(home.mesh.device).contiguous()
+        home.mesh.data.broadcast(sent, 0, f"editing {home.name}").wait()
+        if sent is not whole:
+            whole.copy_(sent)
+
+
+def require_same(values: Sequence[Tensor], home: Home) -> None:
+    """Refuse an edit by values that differ between ranks, of which each would keep a part."""
+    if values and not are_same(values, home.mesh, f"editing {home.name}"):
+        raise UsageError(
+            f"{home.name} is edited with values that differ between ranks, so no one model would "
+            "result. Seed the ranks alike, or average or broadcast the values first."
+        )
+
+
+def are_same(values: Sequence[Tensor], mesh: ParallelMesh, label: str) -> bool:
+    """Whether all data ranks have these values."""
+    if mesh.data.size == 1:
+        return True
+    with aside():
+        own = [figure for value in values for figure in _fingerprint(value)]
+    first, *others = mesh.data.fold([own], union, label)
+    return all(_are_close(first, other) for other in others)
+
+
+def _fingerprint(value: Tensor) -> list[tuple[float, float]]:
+    """Sums of the values under weights that depend on their places, each with its scale."""
+    figures = []
+    flat = value.detach().flatten()
+    for part in (flat.abs() if flat.is_complex() else flat).split(2**22):
+        finite = part.float().nan_to_num(1.0, 2.0, -2.0)
+        weights = torch.arange(1, len(part) + 1, device=part.device).sin()
+        figures.append((float(finite @ weights), float(finite.norm())))
+    return figures
+
+
+def _are_close(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> bool:
+    return len(ours) == len(theirs) and all(
+        math.isclose(a, b, abs_tol=_SAME_WITHIN * scale) for (a, scale), (b, _) in zip(ours, theirs)
+    )

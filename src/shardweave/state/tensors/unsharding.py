@@ -1,0 +1,209 @@
+"""Runs any torch function on whole tensors, and carries what it edits back into the shards."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardweave import _torch
+from shardweave.comm import collectives
+from shardweave.errors import UsageError
+from shardweave.state.tensors import layout
+from shardweave.state.tensors.layout import Home
+from shardweave.state.tensors.operands import Call, is_derived, owner_of, tensors_in
+
+_ORIGIN = "_shardweave_origin"
+_DRAWS = {"rand_like", "randn_like", "randint_like"}
+
+
+class Averaged(torch.autograd.Function):
+    """Says that `stored` is the mean over data ranks of `whole`, for gradients of gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, stored: list[Tensor], home: Home) -> Tensor:
+        ctx.home, ctx.dtype = home, whole.dtype
+        return stored[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _whole_of(gradient, ctx.home).to(ctx.dtype), None, None
+
+
+class _Unshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stored: Tensor, home: Home) -> Tensor:
+        ctx.home, ctx.like = home, layout.stored_like(_torch.local_tensor(stored), stored)
+        return layout.gathered(stored, home)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _averaged(gradient, ctx.like, ctx.home), None
+
+
+def _whole_of(stored: Tensor, home: Home) -> Tensor:
+    with _torch.plainly():
+        if stored.requires_grad and torch.is_grad_enabled():
+            whole: Tensor = _Unshard.apply(stored, home)  # type: ignore[no-untyped-call]
+            return whole
+        return layout.gathered(stored, home)
+
+
+def _averaged(whole: Tensor, like: Tensor, home: Home) -> Tensor:
+    """The mean over data ranks, laid out as `like`."""
+    data, label = home.mesh.data, f"the gradient of {home.name}"
+    with _torch.plainly():
+        with layout.aside():
+            (total,) = collectives.all_reduce(
+                data, [whole], [whole.shape], whole.dtype, label
+            ).wait()
+            mean = layout.stored_like(layout.own_part(total, like, home) / data.size, like)
+        linked: Tensor = Averaged.apply(whole, [mean], home)  # type: ignore[no-untyped-call]
+        return linked
+
+
+@dataclass(eq=False)
+class _Origin:
+    """A stored tensor and its whole copy. Views of the copy act as views of the stored tensor."""
+
+    stored: Tensor
+    whole: Tensor
+    home: Home
+
+    def __post_init__(self) -> None:
+        self._note_versions()
+
+    def _note_versions(self) -> None:
+        self._stored_state = _torch.state_of(_torch.local_tensor(self.stored))
+        self._whole_version = _torch.version(self.whole)
+
+    @property
+    def is_copy(self) -> bool:
+        return _torch.storage_key(self.whole) != self._stored_state.storage
+
+    @property
+    def is_edited(self) -> bool:
+        return _torch.version(self.whole) != self._whole_version
+
+    def catch_up(self) -> None:
+        is_stale = _torch.state_of(_torch.local_tensor(self.stored)) != self._stored_state
+        if is_stale and self.is_copy and self.stored.shape == self.whole.shape:
+            self.whole.data.copy_(layout.gathered(self.stored, self.home))
+        self._note_versions()
+
+    def write_back(self) -> None:
+        stored, home = self.stored, self.home
+        owner = owner_of(stored)
+        if owner and owner.is_pinned and home.compute_dtype not in (None, stored.dtype):
+            raise UsageError(
+                f"Inside unsharded(), {home.name} is held in {home.compute_dtype}, so this edit "
+                "would round it. Make the edit outside."
+            )
+        if stored.grad_fn and torch.is_grad_enabled():
+            stored.copy_(_averaged(self.whole, stored, home))
+        else:
+            values = self.whole.data
+            layout.from_first_rank(values, home)
+            if self.is_copy:
+                _torch.local_tensor(stored).detach().copy_(layout.own_part(values, stored, home))
+                torch.autograd.graph.increment_version(stored)
+        self._note_versions()
+
+
+def whole(stored: Tensor, home: Home) -> Tensor:
+    """As stored: a quantised tensor's bytes, and a parameter in the dtype that it is kept in."""
+    if owner := owner_of(stored):
+        return owner.read_apart()
+    if isinstance(stored, DTensor) and not is_laid_out_as_ours(stored, home):
+        return stored.full_tensor()
+    return _whole_of(stored, home)
+
+
+def is_laid_out_as_ours(tensor: DTensor, home: Home) -> bool:
+    mesh = home.mesh
+    return tensor.device_mesh == mesh.storage_mesh and all(
+        placement.is_replicate() or (placement.is_shard() and role == "shard")
+        for role, placement in zip(mesh.storage_axes, tensor.placements)
+    )
+
+
+def run(call: Call) -> Any:
+    views = [vars(tensor).get(_ORIGIN) for tensor in call.tensors if is_derived(tensor)]
+    origins: list[_Origin] = list(dict.fromkeys(filter(None, views)))
+    for origin in origins:
+        origin.catch_up()
+    wholes: dict[int, Tensor] = {}
+    for stored in call.stored:
+        if id(stored) not in wholes:
+            home = layout.home_of(stored) or call.home
+            origins.append(_Origin(stored, whole(stored, home), home))
+            values = origins[-1].whole
+            wholes[id(stored)] = home.encoding.unpack(values) if home.encoding else values
+    foreign = call.foreign
+    foreign_dtypes = {tensor.dtype for tensor in foreign}
+    versions = [_torch.version(tensor) for tensor in call.tensors]
+
+    def operand(tensor: Tensor) -> Tensor:
+        value, home = wholes.get(id(tensor), tensor), layout.home_of(tensor)
+        # An activation in the precision policy's dtype meets the weight as it would in a module.
+        is_cast = home and home.compute_dtype in foreign_dtypes and tensor is not call.target
+        if home and is_cast and value.is_floating_point() and not home.encoding:
+            return value.to(home.compute_dtype)
+        return value
+
+    is_quantised = any(origin.home.encoding for origin in origins)
+    result = _run_on_quantised(call, operand) if is_quantised else call.with_tensors(operand)
+    if call.overwrites_by_collective:
+        _mark_as_edited(result, [origin.whole for origin in origins])
+    for origin in origins:
+        if origin.is_edited:
+            layout.require_same(foreign, origin.home)
+            origin.write_back()
+    for tensor, version in zip(call.tensors, versions):
+        is_mixed = foreign and is_derived(tensor) and _torch.version(tensor) != version
+        if is_mixed and _ORIGIN not in vars(tensor):
+            tensor.__class__ = Tensor
+    return _marked(result, call, origins)
+
+
+def _mark_as_edited(work: Any, wholes: list[Tensor]) -> None:
+    """torch's collectives write to tensors unknown to autograd, and perhaps only later."""
+    if isinstance(work, torch.distributed.Work):
+        work.wait()
+    torch.autograd.graph.increment_version(wholes)
+
+
+def _run_on_quantised(call: Call, operand: Callable[[Tensor], Tensor]) -> Any:
+    """A quantised tensor's class has methods and a `__torch_function__` of its own."""
+    if call.function is getattr(Tensor, call.name, None):
+        call.function = getattr(type(operand(call.args[0])), call.name)
+
+    def unrouted(tensor: Tensor) -> Tensor:
+        with _torch.plainly():
+            value = operand(tensor)
+            return value.as_subclass(Tensor) if is_derived(value) else value
+
+    with _torch.with_torch_function():
+        return call.with_tensors(unrouted)
+
+
+def _marked(result: Any, call: Call, origins: list[_Origin]) -> Any:
+    if isinstance(result, np.ndarray) and any(origin.is_copy for origin in origins):
+        result.flags.writeable = False  # An edit through NumPy could not be carried back.
+    for origin in origins:
+        if result is origin.whole and origin.stored is call.target:
+            return origin.stored
+    by_storage = {_torch.storage_key(origin.whole): origin for origin in origins}
+    for tensor in tensors_in(result):
+        is_new = not any(tensor is operand for operand in call.tensors)
+        if is_new and type(tensor) is Tensor and tensor.layout is torch.strided:
+            if call.name in _DRAWS:
+                layout.from_first_rank(tensor, call.home)
+            if viewed := by_storage.get(_torch.storage_key(tensor)):
+                setattr(call.derived(tensor), _ORIGIN, viewed)
+            elif not call.foreign:
+                call.derived(tensor)
+    return result

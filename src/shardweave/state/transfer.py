@@ -1,0 +1,163 @@
+"""Parameters from their storage placement to their compute placement, and gradients back."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardweave.comm import collectives
+from shardweave.comm.endpoint import Pending
+from shardweave.comm.packing import Split
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state.parameter import Parameter
+from shardweave.state.placement import Placements
+
+
+def gather(
+    mesh: ParallelMesh, parameters: Sequence[Parameter], label: str, *, as_stored: bool = False
+) -> Pending[list[Tensor]]:
+    """The parameters as operators read them, in one collective for each axis that they need.
+
+    With `as_stored` they keep their stored dtypes.
+    """
+    dtypes = [p.dtype if as_stored else p.compute_dtype for p in parameters]
+    tensors = [parameter.local.detach() for parameter in parameters]
+    by_axis: dict[str, dict[int, Split]] = defaultdict(dict)
+    for index, parameter in enumerate(parameters):
+        placements = parameter.placements
+        if placements.gathered_axis and placements.split:
+            by_axis[placements.gathered_axis][index] = placements.split
+    started = {
+        axis: collectives.gather(
+            mesh.along(axis),
+            [tensors[index] for index in splits],
+            list(splits.values()),
+            [dtypes[index] for index in splits],
+            label,
+        )
+        for axis, splits in by_axis.items()
+    }
+
+    def finish() -> list[Tensor]:
+        gathered: dict[int, Tensor] = {}
+        for axis, pending in started.items():
+            gathered.update(zip(by_axis[axis], pending.wait()))
+        return [gathered.get(index, part).to(dtypes[index]) for index, part in enumerate(tensors)]
+
+    return Pending(finish)
+
+
+class _Route(NamedTuple):
+    """Gradients that have the same route share their collectives."""
+
+    scattered_axis: str | None
+    summed_axes: tuple[str, ...]
+    dtype: torch.dtype
+
+
+class _Scattering(NamedTuple):
+    indices: list[int]
+    route: _Route
+    pending: Pending[list[Tensor]]
+    bucket: collectives.Bucket
+
+
+class _Summing(NamedTuple):
+    indices: list[int]
+    pending: Pending[list[Tensor]]
+
+
+class Reduction:
+    """Gradients on their way to being summed over the data ranks, which leaves each rank its part.
+
+    It starts when it is made, and owns the gradients until `wait`. A gradient of None counts as
+    zeros. With `may_differ`, ranks also count who had one, and a parameter that none of them used
+    gets None.
+    """
+
+    def __init__(
+        self,
+        mesh: ParallelMesh,
+        parameters: Sequence[Parameter],
+        gradients: Sequence[Tensor | None],
+        label: str,
+        *,
+        may_differ: bool = False,
+    ) -> None:
+        self._mesh, self.parameters, self._label = mesh, parameters, label
+        self._missing = [index for index, gradient in enumerate(gradients) if gradient is None]
+        self._scattering: list[_Scattering] = []
+        self._summing: list[_Summing] = []
+        self._results: dict[int, Tensor | None] = {}
+        if mesh.data.size == 1:
+            self._results = dict(enumerate(gradients))
+            return
+        placements = [parameter.placements for parameter in parameters]
+        routes: dict[_Route, list[int]] = defaultdict(list)
+        for index, (parameter, placed) in enumerate(zip(parameters, placements)):
+            route = _Route(placed.gathered_axis, placed.summed_axes, parameter.reduce_dtype)
+            routes[route].append(index)
+        tensors = list(gradients)
+        if may_differ and len(parameters) > 1:  # The counts ride along as one more gradient.
+            route, indices = next(iter(routes.items()))
+            used = self._usage(rows=mesh.layout.shard if route.scattered_axis else 1)
+            indices.append(len(tensors))
+            tensors.append(used)
+            placements.append(Placements.sharded(tuple(used.shape), len(used)))
+        for route, indices in routes.items():
+            self._start(
+                route, indices, [tensors[i] for i in indices], [placements[i] for i in indices]
+            )
+
+    def _usage(self, rows: int) -> Tensor:
+        """1 for each gradient that this rank has, in a row for each rank that it is scattered to."""
+        used = torch.ones(rows, len(self.parameters), device=self._mesh.device)
+        for index in self._missing:
+            used[:, index] = 0
+        return used
+
+    def _start(
+        self,
+        route: _Route,
+        indices: list[int],
+        gradients: Sequence[Tensor | None],
+        placements: Sequence[Placements],
+    ) -> None:
+        if route.scattered_axis:
+            splits = [each.split for each in placements if each.split]
+            pending, bucket = collectives.reduce_scatter(
+                self._mesh.along(route.scattered_axis), gradients, splits, route.dtype, self._label
+            )
+            self._scattering.append(_Scattering(indices, route, pending, bucket))
+        else:
+            shapes = [each.compute.padded_shape for each in placements]
+            pending = collectives.all_reduce(
+                self._mesh.along(*route.summed_axes), gradients, shapes, route.dtype, self._label
+            )
+            self._summing.append(_Summing(indices, pending))
+
+    def replicate(self) -> None:
+        """HSDP's second half: once the parts are scattered, sum them across replicas."""
+        for indices, route, pending, bucket in self._scattering:
+            summed = self._mesh.along(*route.summed_axes).all_reduce(pending.wait(), self._label)
+            self._summing.append(_Summing(indices, summed.then(bucket.parts)))
+        self._scattering = []
+
+    def wait(self) -> list[Tensor | None]:
+        self.replicate()
+        for indices, pending in self._summing:
+            self._results.update(zip(indices, pending.wait()))
+        self._summing = []
+        parts = []
+        for index, parameter in enumerate(self.parameters):
+            part, placed = self._results[index], parameter.placements
+            if part is not None and placed.gathered_axis and placed.split:
+                part = placed.split.trim(part, self._mesh.coordinate[placed.gathered_axis])
+            parts.append(part)
+        counts = self._results.get(len(parts))
+        if counts is not None and self._missing:
+            users = counts[0].tolist()
+            return [part if users[index] else None for index, part in enumerate(parts)]
+        return parts
