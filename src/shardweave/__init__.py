@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from shardweave.checkpoint.saving import save
     from shardweave.eager.dropin import no_sync, unsharded
     from shardweave.eager.leaves import is_leaf
-    from shardweave.eager.whole import clip_grad_norm_, full_state_dict
     from shardweave.mesh import data_rank, init
     from shardweave.runtime.step import Step
+    from shardweave.state.clipping import clip_grad_norm_
+    from shardweave.state.state_dicts import full_state_dict
     from shardweave.wrap.precision import Precision
 
 __all__ = [
@@ -46,7 +47,8 @@ _HOMES = {
     "runtime.step": ("Step",),
     "eager.dropin": ("no_sync", "unsharded"),
     "eager.leaves": ("is_leaf",),
-    "eager.whole": ("clip_grad_norm_", "full_state_dict"),
+    "state.clipping": ("clip_grad_norm_",),
+    "state.state_dicts": ("full_state_dict",),
     "wrap.precision": ("Precision",),
 }
 

@@ -12,6 +12,7 @@ from shardweave.eager import modules
 from shardweave.eager.engine import Engine
 from shardweave.errors import UsageError
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state.adoption import current_shardings
 from shardweave.state.materialize import materialize
 from shardweave.state.sharding import Sharding
 from shardweave.wrap.precision import Precision
@@ -42,7 +43,7 @@ def shard_in_place(
 
 
 def _engines(model: nn.Module) -> list[Engine]:
-    shardings = modules.current_shardings(model)
+    shardings = current_shardings(model)
     if not shardings:
         raise UsageError("This model is not sharded. Call shard() or parallelize() on it first.")
     if any(sharding.mesh.layout.pipeline > 1 for sharding in shardings):

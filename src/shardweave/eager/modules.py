@@ -18,10 +18,12 @@ from shardweave import _torch
 from shardweave.eager import leaves, randomness, recomputing, traced
 from shardweave.eager.engine import Engine
 from shardweave.errors import UsageError
-from shardweave.state import adoption, state_dicts
-from shardweave.state.sharding import BINDING, Sharding, Unit, shardings_in
-from shardweave.state.tensors import copies
+from shardweave.state import state_dicts
+from shardweave.state.adoption import current_shardings, refresh
+from shardweave.state.sharding import BINDING, Sharding, Unit
 from shardweave.wrap import names
+
+__all__ = ["current_shardings", "engine_of", "install", "refresh", "reinstall", "uninstall"]
 
 _SUBCLASSED = "_shardweave_subclass"
 _LOCAL_METHODS = ("__repr__", "get_parameter", "register_parameter", "state_dict", "_apply")
@@ -88,6 +90,7 @@ def install(sharding: Sharding, engine: Engine | None = None) -> None:
         if not hasattr(original, _SUBCLASSED):  # A parametrisation has subclassed ours in turn.
             module.__class__ = _subclass(original, tuple(bound.places))
     sharding.bound = list(bindings)
+    sharding.rebind = reinstall
 
 
 def _outermost_callable(chosen: set[str], modules: Mapping[str, nn.Module]) -> list[str]:
@@ -115,21 +118,6 @@ def reinstall(sharding: Sharding) -> None:
 def engine_of(sharding: Sharding) -> Engine:
     bound: Binding = getattr(sharding.model, BINDING)
     return bound.engine
-
-
-def refresh(sharding: Sharding) -> None:
-    """Take up the parameters that the model has gained, lost or replaced since its last use."""
-    copies.refuse_lost_edits()
-    if adoption.is_needed(sharding):
-        with adoption.adopting(sharding):
-            reinstall(sharding)
-
-
-def current_shardings(model: nn.Module) -> list[Sharding]:
-    shardings = shardings_in(model)
-    for sharding in shardings:
-        refresh(sharding)
-    return shardings
 
 
 def _recomputed(bound: Binding, run: Callable[..., Any]) -> Callable[..., Any]:
@@ -236,7 +224,7 @@ def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn
         "__doc__": original.__doc__,
         _SUBCLASSED: True,
         "forward": forward,
-        **state_dicts.methods(original, current_shardings),
+        **state_dicts.methods(original),
         **{name: _without_gathering(getattr(original, name)) for name in _LOCAL_METHODS},
         **{attribute: _attribute(attribute) for attribute in attributes},
     }

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,9 @@ class Buffer:
 
 class Sharding:
     """Making one changes nothing in the model."""
+
+    # Binds the modules again after a survey. It is set by whoever first binds them.
+    rebind: Callable[["Sharding"], None]
 
     def __init__(
         self,

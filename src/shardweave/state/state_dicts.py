@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +13,19 @@ from shardweave import _torch
 from shardweave.errors import UsageError
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.state import transfer
+from shardweave.state.adoption import current_shardings
 from shardweave.state.sharding import BINDING, Sharding, shardings_in
 from shardweave.state.tensors import kinds, layout, operands
 from shardweave.state.tensors.quantized import is_composite
+
+
+def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
+    """The unsharded model's state dict, as plain CPU tensors. Call it on every rank.
+
+    With `rank0_only` the other ranks get an empty dict, and never hold more than one unit.
+    """
+    current_shardings(model)
+    return collected(model, rank0_only)
 
 
 def named_state(model: nn.Module) -> dict[str, Any]:
@@ -92,7 +101,7 @@ def _savers_copy(mesh: ParallelMesh, tensor: Tensor, owner: int, name: str) -> T
     return values.cpu()
 
 
-def methods(original: Any, refresh: Callable[[nn.Module], list[Sharding]]) -> dict[str, Any]:
+def methods(original: Any) -> dict[str, Any]:
     """What a sharded module does in place of its class's methods that load and save."""
 
     def _load_from_state_dict(
@@ -129,7 +138,7 @@ def methods(original: Any, refresh: Callable[[nn.Module], list[Sharding]]) -> di
             given = call.arguments.get("state_dict") or kwargs.get("state_dict")
             if given is not None and not any(map(layout.home_of, given.values())):
                 return save(self, *args, **kwargs)
-            return _save_whole(self, save, call, given, refresh(self))
+            return _save_whole(self, save, call, given, current_shardings(self))
 
         if _takes_state_dict(save):
             found["save_pretrained"] = save_pretrained
