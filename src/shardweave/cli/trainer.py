@@ -21,11 +21,12 @@ from shardweave.cli.display import Display
 from shardweave.cli.preparation import prepare
 from shardweave.cli.runs import Run, write_whole
 from shardweave.cli.settings import Arithmetic, Settings
-from shardweave.eager.whole import clip_grad_norm_, full_state_dict
 from shardweave.errors import CheckpointError, PlanError, ShardweaveError, UsageError
 from shardweave.mesh import data_rank, init
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.runtime.step import Step
+from shardweave.state.clipping import clip_grad_norm_
+from shardweave.state.state_dicts import full_state_dict
 from shardweave.wrap.precision import Precision
 
 _MOST_SKIPPED_IN_A_ROW = 5
