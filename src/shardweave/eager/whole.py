@@ -1,6 +1,5 @@
-"""Second names for two functions of `state`."""
+"""The former home of `full_state_dict`, which is in `state.state_dicts`."""
 
-from shardweave.state.clipping import clip_grad_norm_
 from shardweave.state.state_dicts import full_state_dict
 
-__all__ = ["clip_grad_norm_", "full_state_dict"]
+__all__ = ["full_state_dict"]

@@ -2,8 +2,9 @@
 
 import inspect
 import types
+from collections.abc import Sized
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +21,44 @@ from shardweave.state.tensors.quantized import Encoding
 from shardweave.wrap.precision import Precision
 
 if TYPE_CHECKING:
-    from shardweave.eager.engine import Engine
+    from shardweave.state.sharding import Sharding
 
 Slot = tuple[nn.Module, str]
+
+
+class Reductions(Protocol):
+    """Keeps the gradients that `no_sync` has left unreduced."""
+
+    def settle(self, parameter: "Parameter", keep: bool) -> None:
+        """Reduce them into `.grad`, or without `keep` drop this parameter's."""
+
+
+class Engine(Protocol):
+    """What a parameter needs from the code that runs its model eagerly."""
+
+    @property
+    def sharding(self) -> "Sharding": ...
+
+    @property
+    def reductions(self) -> Reductions: ...
+
+    @property
+    def pinned(self) -> Sized:
+        """The units that `unsharded()` keeps gathered."""
+
+    @property
+    def is_computing(self) -> bool:
+        """Whether a module of the model is being called."""
+
+    @property
+    def manages_gradients(self) -> bool:
+        """See `Owner.is_managed`."""
+
+    def substitute(self, parameter: "Parameter") -> Tensor | None:
+        """See `Owner.substitute`."""
+
+    def read_apart(self, parameter: "Parameter") -> Tensor:
+        """See `Owner.read_apart`."""
 
 
 @dataclass(eq=False)
@@ -37,7 +73,7 @@ class Parameter:
     plain: bool  # Ignored by the policy, so not a DTensor.
     encoding: Encoding | None = None
     owners: tuple[int, ...] = (0,)  # The pipeline ranks that store it.
-    engine: "Engine" = field(init=False, repr=False)
+    engine: Engine = field(init=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A deep copy owns the copy of the tensor."""
