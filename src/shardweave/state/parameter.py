@@ -17,7 +17,7 @@ from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.state import optimizers
 from shardweave.state.placement import Placements
 from shardweave.state.tensors import kinds, layout, operands, superseded
-from shardweave.state.tensors.quantized import Encoding
+from shardweave.state.tensors.quantized import Encoding, is_composite
 from shardweave.wrap.precision import Precision
 
 if TYPE_CHECKING:
@@ -126,11 +126,10 @@ class Parameter:
             _torch.parameter_slots(module)[attribute] = value
 
     def values(self) -> Tensor:
-        """The whole of a parameter that is yet to be stored."""
-        if home := layout.home_of(self.tensor):
-            with _torch.plainly():
-                return layout.gathered(self.tensor, home)
-        return self.encoding.pack(self.tensor) if self.encoding else self.tensor.detach()
+        """The unsharded values of a parameter that is yet to be stored. If quantised, its bytes."""
+        if self.encoding and is_composite(self.tensor):
+            return self.encoding.pack(self.tensor)
+        return layout.gathered_if_stored(self.tensor).detach()
 
     def decoded(self, whole: Tensor) -> Tensor:
         return self.encoding.unpack(whole) if self.encoding else whole

@@ -69,12 +69,15 @@ def collected(model: nn.Module, rank0_only: bool) -> dict[str, Any]:
         for buffer in sharding.buffers:
             if id(buffer.tensor) in wanted:
                 wholes[id(buffer.tensor)] = _savers_copy(
-                    mesh, _whole(buffer.tensor), buffer.owner, buffer.name
+                    mesh,
+                    layout.gathered_if_stored(buffer.tensor.detach()),
+                    buffer.owner,
+                    buffer.name,
                 )
         mesh.require_sound("collecting the full state dict")
     for value in state.values():
         if id(value) not in wholes and layout.home_of(value) and not operands.owner_of(value):
-            wholes[id(value)] = _whole(value).to("cpu", copy=True)
+            wholes[id(value)] = layout.gathered_if_stored(value.detach()).to("cpu", copy=True)
 
     def plain(value: Any) -> Any:
         if id(value) in wholes:
@@ -84,15 +87,6 @@ def collected(model: nn.Module, rank0_only: bool) -> dict[str, Any]:
         )
 
     return {key: plain(value) for key, value in state.items()} if keep else {}
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    """A buffer that was made from a sharded parameter, as a pruning mask is, is sharded too."""
-    whole: Tensor = tensor.detach()
-    if home := layout.home_of(whole):
-        with _torch.plainly():
-            return _torch.plain_alias(layout.gathered(whole, home))
-    return whole
 
 
 def _savers_copy(mesh: ParallelMesh, tensor: Tensor, owner: int, name: str) -> Tensor:

@@ -92,6 +92,15 @@ def gathered(tensor: Tensor, home: Home) -> Tensor:
         return _torch.data_of(whole.to(local.device))  # To autograd, no view of the bucket.
 
 
+def gathered_if_stored(tensor: Tensor) -> Tensor:
+    """A tensor that has a `Home`, unsharded and plain. Any other is returned as it is."""
+    home = home_of(tensor)
+    if home is None:
+        return tensor
+    with _torch.plainly():
+        return _torch.plain_alias(gathered(tensor, home))
+
+
 def own_part(whole: Tensor, like: Tensor, home: Home) -> Tensor:
     """What this rank would store of `whole`, or of a tensor that broadcasts to `like`."""
     split = split_of(like)
