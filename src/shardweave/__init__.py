@@ -1,7 +1,7 @@
 """Train an unmodified PyTorch model across many devices."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shardweave.errors import ShardweaveError, ShardweaveWarning
 
@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that the command's help and the planner start without torch.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "api": ("parallelize", "shard"),
     "checkpoint.loading": ("load",),
     "checkpoint.saving": ("save",),
@@ -53,12 +53,12 @@ _HOMES = {
 }
 
 
-def _load(name: str) -> Any:
+def _load(name: str) -> object:
     if name in ("schedules", "wrap"):
         return importlib.import_module(f"{__name__}.{name}")
-    for home, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
             return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

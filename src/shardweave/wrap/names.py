@@ -17,14 +17,14 @@ def ancestors(name: str) -> list[str]:
 
 
 def find(pattern: str, names: Iterable[str]) -> list[str]:
-    """The names that `pattern` matches whole or, failing that, at their end."""
+    """The names that `pattern` matches in full or, failing that, at their end."""
     known, wanted = list(names), pattern.split(".")
 
-    def ends_well(name: str) -> bool:
+    def matches_end(name: str) -> bool:
         parts = name.split(".")[-len(wanted) :]
         return bool(name) and len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
-    found = list(filter(ends_well, known))
+    found = list(filter(matches_end, known))
     if not found:
         raise UsageError(f"No module matches {pattern!r}. {suggest(pattern, filter(None, known))}")
     return [name for name in found if name.count(".") + 1 == len(wanted)] or found

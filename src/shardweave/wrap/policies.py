@@ -2,9 +2,9 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import nn
 
@@ -19,7 +19,7 @@ Selector = str | type[nn.Module] | nn.Module
 
 @dataclass(frozen=True)
 class Settings:
-    """None leaves a setting to the enclosing module."""
+    """What may differ between modules. None inherits the enclosing module's setting."""
 
     precision: Precision | None = None
     reshard_after_forward: bool | None = None
@@ -27,12 +27,30 @@ class Settings:
     ignored: bool | None = None
 
 
+class Rule(NamedTuple):
+    selector: Selector
+    settings: Settings
+
+
+@runtime_checkable
+class _FsdpPolicy(Protocol):
+    """PyTorch's `ModuleWrapPolicy` and `CustomPolicy`."""
+
+    def _run_policy(
+        self, root: nn.Module, /, ignored_modules: set[nn.Module], root_kwargs: dict[str, object]
+    ) -> Container[nn.Module]: ...
+
+
 @dataclass(frozen=True)
 class Policy:
-    """Made by `policy`, `by_class`, `by_size` or `by_name`. Its methods return new policies."""
+    """How to group any model's modules into units, and which of them get other settings.
+
+    It is made by `policy`, `by_class`, `by_size` or `by_name`. Its methods return new policies, and
+    of two rules for one module the later wins.
+    """
 
     groups: Callable[[nn.Module], Groups]
-    rules: tuple[tuple[Selector, Settings], ...] = ()
+    rules: tuple[Rule, ...] = ()
     largest_dim: bool = False
 
     def with_settings(
@@ -43,19 +61,24 @@ class Policy:
         recompute: bool | str | None = None,
     ) -> "Policy":
         """Other settings for some modules, given as names, globs, classes or instances."""
-        level = ("full" if recompute else "none") if isinstance(recompute, bool) else recompute
+        level = recompute
+        if isinstance(level, bool):
+            level = "full" if level else "none"
         if level is not None and level not in LEVELS:
             raise UsageError(f"There is no recompute={level!r}. {suggest(str(level), LEVELS)}")
-        settings = Settings(precision, reshard_after_forward, level)
-        return replace(self, rules=(*self.rules, *((each, settings) for each in modules)))
+        return self._with_rules(modules, Settings(precision, reshard_after_forward, level))
 
     def ignoring(self, *modules: Selector) -> "Policy":
-        """Leave these modules' parameters whole, plain tensors. Gradients are still averaged."""
-        return replace(self, rules=(*self.rules, *((m, Settings(ignored=True)) for m in modules)))
+        """Leave these modules' parameters replicated, not DTensors. Gradients are still averaged."""
+        return self._with_rules(modules, Settings(ignored=True))
 
     def on_largest_dim(self) -> "Policy":
         """Shard each parameter on its largest dimension, not its first."""
         return replace(self, largest_dim=True)
+
+    def _with_rules(self, modules: Iterable[Selector], settings: Settings) -> "Policy":
+        added = [Rule(selector, settings) for selector in modules]
+        return replace(self, rules=(*self.rules, *added))
 
 
 def select(model: nn.Module, selector: Selector) -> list[str]:
@@ -105,26 +128,33 @@ def by_name(plan: Sequence[str | Sequence[str]]) -> Policy:
     return Policy(lambda model: [[n for p in entry for n in select(model, p)] for entry in entries])
 
 
-def policy(wrap: Any = "auto") -> Policy:
+def policy(wrap: object = "auto") -> Policy:
     """A `Policy` from "auto", a predicate on modules, or a policy of PyTorch's or XLA's FSDP."""
     if isinstance(wrap, Policy):
         return wrap
     if isinstance(wrap, str) and wrap == "auto":
         return Policy(_automatic)
-    if hasattr(wrap, "_run_policy") and not callable(wrap):
+    if isinstance(wrap, _FsdpPolicy) and not callable(wrap):
         return Policy(lambda model: _of_policy_object(model, wrap))
     if not callable(wrap) or isinstance(wrap, type):
         raise UsageError(
             f"wrap={wrap!r} is no policy. Pass 'auto', wrap.by_class(...), wrap.by_size(...), "
             "wrap.by_name([...]) or a function of a module."
         )
+    return _of_function(wrap)
+
+
+def _of_function(wrap: Callable[..., object]) -> Policy:
+    """The signature tells a predicate on modules from an auto-wrap function of FSDP's."""
     known = inspect.signature(wrap).parameters
     required = [p for p in known.values() if p.default is p.empty]
     if "recurse" not in known and len(required) < 3:
         return Policy(lambda model: [[n] for n, module in model.named_modules() if wrap(module)])
     counts = ("nonwrapped_numel", "unwrapped_params")  # As PyTorch and torch_xla name it.
     takes_any = any(p.kind is p.VAR_KEYWORD for p in known.values())
-    keys = [key for key in counts if key in known] or (counts if takes_any else ())
+    keys = [key for key in counts if key in known]
+    if not keys and takes_any:
+        keys = list(counts)
 
     def ask(module: nn.Module, recurse: bool, unclaimed: int) -> bool:
         if keys:
@@ -134,7 +164,7 @@ def policy(wrap: Any = "auto") -> Policy:
     return Policy(lambda model: _descend(model, ask))
 
 
-def _of_policy_object(model: nn.Module, wrap: Any) -> Groups:
+def _of_policy_object(model: nn.Module, wrap: _FsdpPolicy) -> Groups:
     chosen = wrap._run_policy(model, ignored_modules=set(), root_kwargs={})
     return [[name] for name, module in model.named_modules() if module in chosen]
 
@@ -167,7 +197,11 @@ def _is_container(module: nn.Module) -> bool:
 
 
 def repeated_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """The outermost siblings of one class, in a list or, unless they are single layers, anywhere."""
+    """The names of the outermost modules that repeat, such as a transformer's blocks.
+
+    A module repeats if it is in a `ModuleList` or has a sibling of its class. Outside a list or a
+    `Sequential`, a single layer does not count.
+    """
     children = {name: child for name, child in module.named_children() if _size(child)}
     kinds = Counter(type(child) for child in children.values())
     listed = isinstance(module, nn.ModuleList | nn.Sequential)
@@ -176,9 +210,11 @@ def repeated_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
         repeats = isinstance(module, nn.ModuleList) or kinds[type(child)] > 1
         inner = list(repeated_blocks(child, f"{prefix}{name}."))
         # An encoder beside a decoder, or a stage of a ResNet, is a stack of blocks, not a block.
-        is_stack = _is_container(child) or (
-            bool(inner) and (not listed or (isinstance(child, nn.Sequential) and len(inner) > 2))
-        )
+        if listed:
+            has_blocks = isinstance(child, nn.Sequential) and len(inner) > 2
+        else:
+            has_blocks = bool(inner)
+        is_stack = _is_container(child) or has_blocks
         if repeats and (listed or has_parts) and not is_stack:
             yield prefix + name
         else:
@@ -186,7 +222,7 @@ def repeated_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
 
 
 def halves(model: nn.Module, blocks: Iterable[str]) -> Iterator[str]:
-    """The largest part of each block that is made of parts, such as an MLP beside attention."""
+    """For each block with several composite children, such as attention and an MLP, the largest."""
     for block in blocks:
         parts = {
             name: _size(part)
@@ -212,6 +248,7 @@ def outside(model: nn.Module, blocks: Iterable[str]) -> list[str]:
 
 
 def _automatic(model: nn.Module) -> Groups:
+    """A unit for each repeated block, and for each other module that is large beside the median one."""
     blocks = list(repeated_blocks(model))
     sizes = sorted(_size(model.get_submodule(name)) for name in blocks)
     large = sizes[len(sizes) // 2] / 4 if sizes else _size(model) / 16

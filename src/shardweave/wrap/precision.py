@@ -11,8 +11,9 @@ from shardweave.errors import UsageError
 
 @dataclass(frozen=True)
 class Precision:
-    """Parameters are stored in their own dtype, which is also what None stands for.
+    """The dtype in which parameters compute (`param`), and that of gradient reduction (`reduce`).
 
+    Parameters are always stored in their own dtype, which is also what None stands for.
     `overrides` maps module names, globs or classes to the precision of those modules.
     """
 

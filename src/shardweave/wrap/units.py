@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 from torch import nn
 
@@ -17,12 +16,14 @@ ROOT = "(root)"
 
 @dataclass(frozen=True)
 class UnitSpec:
+    """A unit, described by names alone."""
+
     name: str
     modules: tuple[str, ...]  # The unit is needed until each of these has run.
     parameters: tuple[tuple[str, ...], ...]  # Every name of each parameter.
 
 
-def assign(model: nn.Module, wrap: Any, leave: frozenset[str] = frozenset()) -> list[UnitSpec]:
+def assign(model: nn.Module, wrap: object, leave: frozenset[str] = frozenset()) -> list[UnitSpec]:
     """A parameter joins the innermost unit around it; a tie across units becomes its own unit.
 
     Parameters inside the modules named in `leave` join none.
@@ -44,14 +45,15 @@ def assign(model: nn.Module, wrap: Any, leave: frozenset[str] = frozenset()) -> 
             next(group_of[above] for above in names.ancestors(name)[1:] if above in group_of)
             for name in known_as
         )
-        units[tuple(dict.fromkeys(m for group in groups for m in group))].append(tuple(known_as))
+        modules = tuple(dict.fromkeys(name for group in groups for name in group))
+        units[modules].append(tuple(known_as))
     return [
         UnitSpec(" + ".join(name or ROOT for name in modules), modules, tuple(parameters))
         for modules, parameters in units.items()
     ]
 
 
-def settings_by_module(model: nn.Module, wrap: Any, base: Settings) -> dict[str, Settings]:
+def settings_by_module(model: nn.Module, wrap: object, base: Settings) -> dict[str, Settings]:
     """Every module's settings: those of its parent, changed by the rules that name it."""
     rules = defaultdict(list)
     for selector, settings in policy(wrap).rules:
@@ -61,11 +63,11 @@ def settings_by_module(model: nn.Module, wrap: Any, base: Settings) -> dict[str,
     for name, module in model.named_modules(remove_duplicate=False):
         current = resolved[names.ancestors(name)[1]] if name else Settings(Precision())
         changes = rules[name] if name else [base, *rules[name]]
-        if getattr(module, "running_mean", None) is not None:  # Kernels want one dtype for both.
+        # BatchNorm's kernels need its weights in the dtype of its running statistics.
+        if getattr(module, "running_mean", None) is not None:
             changes = [Settings(Precision()), *changes]
         for change in changes:
-            given = {f.name: getattr(change, f.name) for f in fields(change)}
-            current = replace(current, **{k: v for k, v in given.items() if v is not None})
+            current = _overridden(current, change)
             for selector, override in (change.precision or Precision()).overrides.items():
                 for inner in select(model, selector):
                     if inner != name and names.is_within(inner, name):
@@ -74,7 +76,12 @@ def settings_by_module(model: nn.Module, wrap: Any, base: Settings) -> dict[str,
     return resolved
 
 
-def table(model: nn.Module, wrap: Any = "auto") -> str:
+def _overridden(settings: Settings, change: Settings) -> Settings:
+    given = {field.name: getattr(change, field.name) for field in fields(change)}
+    return replace(settings, **{key: value for key, value in given.items() if value is not None})
+
+
+def table(model: nn.Module, wrap: object = "auto") -> str:
     """The units that `wrap` makes of `model`, sharded or not, as text."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     rows = []
