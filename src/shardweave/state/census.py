@@ -1,8 +1,7 @@
-"""Notices, in microseconds, that a model's members are no longer those that it had."""
+"""Detects, in microseconds, that a model's modules, parameters or buffers have changed."""
 
 import operator
 from itertools import chain
-from typing import Any
 
 from torch import nn
 
@@ -10,25 +9,30 @@ from shardweave import _torch
 
 
 class Census:
-    """Modules and parameters count by name and identity. Buffers are reassigned, so only by name."""
+    """A snapshot of a model's members, cheap enough to check before every forward pass.
+
+    Modules and parameters are compared by name and identity. Buffers are routinely reassigned, so
+    they are compared by name only.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._tables: list[dict[str, Any]] = [
+        self._tables: list[dict[str, object]] = [
             *map(_torch.module_slots, modules),
             *map(_torch.parameter_slots, modules),
         ]
         self._named = [*self._tables, *map(_torch.buffer_slots, modules)]
         self._names, self._members = self._current_names(), self._current_members()
-        self.is_void = False  # Set by a change that leaves every object in its place.
+        self.is_void = False  # Set after a change that no comparison shows, such as a resize.
 
     def _current_names(self) -> list[str]:
         return list(chain.from_iterable(self._named))
 
-    def _current_members(self) -> list[Any]:
+    def _current_members(self) -> list[object]:
         return list(chain.from_iterable(map(dict.values, self._tables)))
 
     def holds(self) -> bool:
+        """Whether the model is still as the snapshot found it."""
         return (
             not self.is_void
             and self._current_names() == self._names

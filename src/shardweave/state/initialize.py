@@ -17,16 +17,15 @@ from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Buffer, Sharding
 from shardweave.wrap import names
 
-Held = Parameter | Buffer
+ModelTensor = Parameter | Buffer
 
 
 def _blank(like: Tensor, device: torch.device) -> Tensor:
     """Filled with a value that no initialiser gives, to show what they have missed."""
     if like.dtype == torch.bool:
         return torch.full(like.shape, 2, dtype=torch.uint8, device=device).view(torch.bool)
-    mark = (
-        torch.nan if like.is_floating_point() or like.is_complex() else torch.iinfo(like.dtype).max
-    )
+    is_inexact = like.is_floating_point() or like.is_complex()
+    mark = torch.nan if is_inexact else torch.iinfo(like.dtype).max
     return torch.full(like.shape, mark, dtype=like.dtype, device=device)
 
 
@@ -41,37 +40,39 @@ def _is_blank(tensor: Tensor) -> bool:
     return bool((tensor == torch.iinfo(tensor.dtype).max).all()) and tensor.numel() > 0
 
 
-def _current(held: Held) -> Tensor:
-    module, attribute = held.slots[0]
-    slots = _torch.parameter_slots if isinstance(held, Parameter) else _torch.buffer_slots
+def _current(member: ModelTensor) -> Tensor:
+    module, attribute = member.slots[0]
+    slots = _torch.parameter_slots if isinstance(member, Parameter) else _torch.buffer_slots
     value: Tensor = slots(module)[attribute]
     return value
 
 
-def _show(held: Held, value: Tensor) -> None:
-    held.put(nn.Parameter(value, requires_grad=False) if isinstance(held, Parameter) else value)
+def _put(member: ModelTensor, value: Tensor) -> None:
+    member.put(nn.Parameter(value, requires_grad=False) if isinstance(member, Parameter) else value)
 
 
-def _run_initialisers(model: nn.Module, group: Sequence[Held], seed: int, hardware: Device) -> None:
-    owners = {module for held in group for module, _ in held.slots}
+def _run_initialisers(
+    model: nn.Module, group: Sequence[ModelTensor], seed: int, hardware: Device
+) -> None:
+    owners = {module for member in group for module, _ in member.slots}
     modules = dict(model.named_modules())
     involved = {
         a for name, module in modules.items() if module in owners for a in names.ancestors(name)
     }
-    # Children first, as in a constructor, so that a parent has the last word.
+    # Children first, as in a constructor, so that a parent can overwrite their values.
     for name in sorted(involved, key=lambda name: (-len(names.ancestors(name)), name)):
         module = modules[name]
         for generator in (torch.default_generator, hardware.generator):
             generator.manual_seed(zlib.crc32(name.encode(), seed))
         hooks = (getattr(modules[above], "_init_weights", None) for above in names.ancestors(name))
-        family = next((hook for hook in hooks if _takes_module(hook)), None)
-        if family:
-            family(module)
-        own = (_current(held) for held in group if any(m is module for m, _ in held.slots))
-        reset = getattr(module, "reset_parameters", None) or getattr(
-            module, "_reset_parameters", None
-        )
-        if reset and (not family or any(map(_is_blank, own))):
+        init_weights = next((hook for hook in hooks if _takes_module(hook)), None)
+        if init_weights:
+            init_weights(module)
+        own = (_current(member) for member in group if any(m is module for m, _ in member.slots))
+        reset = getattr(module, "reset_parameters", None)
+        if not reset:
+            reset = getattr(module, "_reset_parameters", None)
+        if reset and (not init_weights or any(map(_is_blank, own))):
             reset()
 
 
@@ -81,30 +82,30 @@ def _takes_module(hook: object) -> bool:
 
 
 def initialized(
-    sharding: Sharding, groups: Sequence[Sequence[Held]], seed: int
-) -> Iterator[tuple[Held, Tensor]]:
-    """Each tensor of `groups`, whole. Only one group is in memory at a time."""
+    sharding: Sharding, groups: Sequence[Sequence[ModelTensor]], seed: int
+) -> Iterator[tuple[ModelTensor, Tensor]]:
+    """Each tensor of `groups`, unsharded. Only one group is in memory at a time."""
     # GPUs of different models draw different numbers from one seed.
     hardware = sharding.mesh.hardware if len(set(sharding.mesh.models)) == 1 else devices.HOST
-    everything: list[Held] = [*sharding.parameters, *sharding.buffers]
-    originals = {held: _current(held) for held in everything}
+    everything: list[ModelTensor] = [*sharding.parameters, *sharding.buffers]
+    originals = {member: _current(member) for member in everything}
     try:
-        for held, original in originals.items():  # A parent's initialiser may touch any of them.
-            _show(held, torch.empty_like(original, device="meta"))
+        for member, original in originals.items():  # A parent's initialiser may touch any of them.
+            _put(member, torch.empty_like(original, device="meta"))
         for group in groups:
             devices.HOST.return_freed_memory()
-            for held in group:
-                _show(held, _blank(originals[held], hardware.place))
+            for member in group:
+                _put(member, _blank(originals[member], hardware.place))
             with torch.no_grad(), hardware.keeping_random_state(), hardware.place:
                 _run_initialisers(sharding.model, group, seed, hardware)
-            if missed := [held.name for held in group if _is_blank(_current(held))]:
+            if missed := [member.name for member in group if _is_blank(_current(member))]:
                 raise UsageError(
                     f"Nothing initialises {listing(missed)}, built on the meta device. Give the "
                     "module a reset_parameters() that fills it, or create it on the CPU."
                 )
-            for held in group:
-                yield held, _current(held).detach()
-                _show(held, torch.empty_like(originals[held], device="meta"))
+            for member in group:
+                yield member, _current(member).detach()
+                _put(member, torch.empty_like(originals[member], device="meta"))
     finally:
-        for held, original in originals.items():
-            held.put(original)
+        for member, original in originals.items():
+            member.put(original)

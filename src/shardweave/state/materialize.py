@@ -4,6 +4,7 @@ import warnings
 import zlib
 from collections.abc import Iterator, Sequence, Set
 from os import PathLike
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from shardweave import _torch
 from shardweave.errors import ShardweaveWarning, UsageError, listing
 from shardweave.state.census import Census
-from shardweave.state.initialize import Held, initialized
+from shardweave.state.initialize import ModelTensor, initialized
 from shardweave.state.parameter import Parameter
 from shardweave.state.placement import Placement
 from shardweave.state.sharding import Sharding
@@ -20,123 +21,171 @@ from shardweave.state.weights import WeightFiles, adapters
 _OCCASION = "loading the model's weights"
 
 
-def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None:
-    """Values come from `weights` if it has them, else from rank 0, else from initialisers.
+class _Report(NamedTuple):
+    """What a rank tells the others about the tensors that no file gives."""
 
-    Of a model that is stored already, only the parameters that it has gained are.
+    seed: int  # For initialisers. Only the first rank's is used.
+    checksums: list[int | None]  # None for a tensor on the meta device.
+
+
+class _Agreement(NamedTuple):
+    """What all ranks conclude from those reports."""
+
+    seed: int
+    on_meta: set[ModelTensor]  # On the first rank, so they are initialised.
+    differing: set[ModelTensor]  # Between ranks, so the first rank's values are broadcast.
+
+
+def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None:
+    """Store the model's tensors. It is collective, and a refusal leaves the model as it was.
+
+    Values come from `weights` if it has them, else from rank 0, else from initialisers. If the
+    model is stored already, only the parameters that it has gained since are stored.
     """
     mesh, control = sharding.mesh, sharding.mesh.control
     is_late = sharding.stored
-    everything: list[Held] = [p for p in sharding.parameters if not p.is_stored]
-    everything += [] if is_late else sharding.buffers
-    values: dict[Held, Tensor] = {}
-    keys: dict[Held, str] = {}
-    sums: list[int | None] = []
+    unstored: list[ModelTensor] = [p for p in sharding.parameters if not p.is_stored]
+    if not is_late:
+        unstored += sharding.buffers
+    values: dict[ModelTensor, Tensor] = {}  # What this rank will store.
+    keys: dict[ModelTensor, str] = {}
     with control.together(_OCCASION):
         _refuse_stray_meta_tensors(sharding)
         if weights is not None:
             files = WeightFiles(weights, getattr(sharding.model, "base_model_prefix", ""))
-            keys = _keys(files, everything, adapters(sharding.model))
+            keys = _keys(files, unstored, adapters(sharding.model))
             values.update(_read(sharding, files, keys))
-        rest = [held for held in everything if held not in keys]
-        sums = [_checksum(held) if len(control.ranks) > 1 else 0 for held in rest]
-        sums = [None if held.tensor.is_meta else each for held, each in zip(rest, sums)]
-    seed = int(torch.randint(2**31, (), device="cpu")) if None in sums else 0
-    seeds, tables = zip(*control.share(_OCCASION, [seed, sums]))
-    blank = {held for held, first in zip(rest, tables[0]) if first is None}
+        rest = [member for member in unstored if member not in keys]
+        checksums = [_checksum(member, len(control.ranks)) for member in rest]
+    agreed = _compare_with_other_ranks(sharding, rest, checksums)
     with control.together(_OCCASION):
-        groups: list[Sequence[Held]] = [
-            [p for p in unit.parameters if p in blank]
-            for unit in sharding.units
-            if any(p in blank and sharding.holds(p) for p in unit.parameters)
-        ]
-        # The largest first, while the shards so far take little room.
-        groups.sort(key=lambda group: -sum(held.tensor.nbytes for held in group))
-        groups.append([buffer for buffer in sharding.buffers if buffer in blank])
-        for held, whole in initialized(sharding, groups, seeds[0]) if blank else ():
-            values[held] = _own(sharding, held, whole)
-            del whole
+        if agreed.on_meta:
+            values.update(_initialize(sharding, agreed.on_meta, agreed.seed))
 
-    # Nothing can be refused from here on, so each whole tensor goes as soon as it is cut.
-    differing = {held for held, *each in zip(rest, *tables) if len(set(each)) > 1} - blank
-    for held in everything:
-        if held not in values and held not in blank and held not in keys:
-            whole = _values(held)
-            if held in differing:
-                if whole.is_meta:
-                    whole = torch.empty_like(whole, device=mesh.device)
-                whole = whole.to(mesh.device).contiguous()
-                mesh.everyone.broadcast(whole, 0, f"rank 0's {held.name}").wait()
-            values[held] = _own(sharding, held, whole)
-            del whole
-        value = values.pop(held, None)
-        if isinstance(held, Parameter):
-            held.store(value if sharding.holds(held) else None, mesh, is_late=is_late)
+    # Nothing can be refused from here on, so each original is freed as soon as it is sharded.
+    for member in unstored:
+        value = values.pop(member, None)
+        if member not in agreed.on_meta and member not in keys:
+            value = _own_part_of_current(sharding, member, member in agreed.differing)
+        if isinstance(member, Parameter):
+            member.store(value if sharding.holds(member) else None, mesh, is_late=is_late)
         elif value is not None:
-            vars(value).update(vars(held.tensor))
-            held.put(value)
+            vars(value).update(vars(member.tensor))
+            member.put(value)
     sharding.stored, sharding.census = True, Census(sharding.model)
 
 
-def _own(sharding: Sharding, held: Held, whole: Tensor) -> Tensor:
+def _compare_with_other_ranks(
+    sharding: Sharding, tensors: Sequence[ModelTensor], checksums: list[int | None]
+) -> _Agreement:
+    seed = int(torch.randint(2**31, (), device="cpu")) if None in checksums else 0
+    shared = sharding.mesh.control.share(_OCCASION, _Report(seed, checksums))
+    reports = [_Report(*fields) for fields in shared]  # JSON has made lists of them.
+    on_meta, differing = set(), set()
+    for member, by_rank in zip(tensors, zip(*(report.checksums for report in reports))):
+        if by_rank[0] is None:
+            on_meta.add(member)
+        elif len(set(by_rank)) > 1:
+            differing.add(member)
+    return _Agreement(reports[0].seed, on_meta, differing)
+
+
+def _initialize(
+    sharding: Sharding, on_meta: Set[ModelTensor], seed: int
+) -> dict[ModelTensor, Tensor]:
+    """This rank's part of each tensor, from initialisers that run for one unit at a time."""
+    groups: list[Sequence[ModelTensor]] = [
+        [p for p in unit.parameters if p in on_meta]
+        for unit in sharding.units
+        if any(p in on_meta and sharding.holds(p) for p in unit.parameters)
+    ]
+    # The largest first, while the shards so far take little room.
+    groups.sort(key=lambda group: -sum(member.tensor.nbytes for member in group))
+    groups.append([buffer for buffer in sharding.buffers if buffer in on_meta])
+    parts = {}
+    for member, unsharded in initialized(sharding, groups, seed):
+        parts[member] = _own_part(sharding, member, unsharded)
+        del unsharded  # Or it would live on while the next group is initialised.
+    return parts
+
+
+def _own_part_of_current(sharding: Sharding, member: ModelTensor, ranks_differ: bool) -> Tensor:
+    """This rank's part of the values that the tensor has on the first rank."""
+    mesh, unsharded = sharding.mesh, _values(member)
+    if ranks_differ:
+        if unsharded.is_meta:
+            unsharded = torch.empty_like(unsharded, device=mesh.device)
+        unsharded = unsharded.to(mesh.device).contiguous()
+        mesh.everyone.broadcast(unsharded, 0, f"rank 0's {member.name}").wait()
+    return _own_part(sharding, member, unsharded)
+
+
+def _own_part(sharding: Sharding, member: ModelTensor, unsharded: Tensor) -> Tensor:
     device = sharding.mesh.device
-    if not isinstance(held, Parameter):
-        return whole.to(device)
-    if not sharding.holds(held):
-        return whole.new_empty(0)
-    part = held.own_part(whole, sharding.mesh)
+    if not isinstance(member, Parameter):
+        return unsharded.to(device)
+    if not sharding.holds(member):
+        return unsharded.new_empty(0)
+    part = member.own_part(unsharded, sharding.mesh)
     return torch.empty(part.shape, dtype=part.dtype, device=device).copy_(part)
 
 
-def _values(held: Held) -> Tensor:
-    return held.values() if isinstance(held, Parameter) else held.tensor.detach()
+def _values(member: ModelTensor) -> Tensor:
+    return member.values() if isinstance(member, Parameter) else member.tensor.detach()
 
 
-def _checksum(held: Held) -> int:
-    if held.tensor.is_meta:
+def _checksum(member: ModelTensor, ranks: int) -> int | None:
+    if member.tensor.is_meta:
+        return None
+    if ranks == 1:  # There is nothing to compare it with.
         return 0
-    return zlib.crc32(_values(held).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return zlib.crc32(_values(member).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def _keys(files: WeightFiles, everything: Sequence[Held], new: Set[str]) -> dict[Held, str]:
-    """Quantised parameters keep their values, which were made from such files."""
-    wanted = [held for held in everything if not (isinstance(held, Parameter) and held.encoding)]
-    found = {h: files.key(h.names if isinstance(h, Parameter) else [h.name]) for h in wanted}
-    missing = [held for held, key in found.items() if key is None]
-    parameters = [held for held in missing if isinstance(held, Parameter)]
-    lost = [held.name for held in parameters if held.tensor.is_meta or not any(found.values())]
+def _keys(
+    files: WeightFiles, everything: Sequence[ModelTensor], new: Set[str]
+) -> dict[ModelTensor, str]:
+    """The key of each tensor that the files have. Quantised parameters are never read from them."""
+    wanted = [
+        member for member in everything if not (isinstance(member, Parameter) and member.encoding)
+    ]
+    found = {m: files.key(m.names if isinstance(m, Parameter) else [m.name]) for m in wanted}
+    missing = [member for member, key in found.items() if key is None]
+    parameters = [member for member in missing if isinstance(member, Parameter)]
+    lost = [
+        member.name for member in parameters if member.tensor.is_meta or not any(found.values())
+    ]
     if lost:
         raise UsageError(
             f"{files.path} has no weights for {listing(lost)}. Check that the files belong to this "
             "model, and build any new module on the CPU, not on the meta device."
         )
-    if unset := [held.name for held in missing if _is_saved(held) and held.name not in new]:
+    if unset := [member.name for member in missing if _is_saved(member) and member.name not in new]:
         warnings.warn(
             f"{files.path} has no weights for {listing(unset, 12)}. They keep their initial values. "
             "If they are not new, check that the files belong to this model.",
             ShardweaveWarning,
             stacklevel=1,
         )
-    return {held: key for held, key in found.items() if key}
+    return {member: key for member, key in found.items() if key}
 
 
-def _is_saved(held: Held) -> bool:
-    return isinstance(held, Parameter) or _torch.is_saved_buffer(*held.slots[0])
+def _is_saved(member: ModelTensor) -> bool:
+    return isinstance(member, Parameter) or _torch.is_saved_buffer(*member.slots[0])
 
 
 def _read(
-    sharding: Sharding, files: WeightFiles, keys: dict[Held, str]
-) -> Iterator[tuple[Held, Tensor]]:
+    sharding: Sharding, files: WeightFiles, keys: dict[ModelTensor, str]
+) -> Iterator[tuple[ModelTensor, Tensor]]:
     mesh = sharding.mesh
-    for held, key in keys.items():
-        if not isinstance(held, Parameter) or sharding.holds(held):
-            stored = (
-                held.placements.storage
-                if isinstance(held, Parameter)
-                else Placement(tuple(held.tensor.shape))
-            )
+    for member, key in keys.items():
+        if not isinstance(member, Parameter) or sharding.holds(member):
+            if isinstance(member, Parameter):
+                stored = member.placements.storage
+            else:
+                stored = Placement(tuple(member.tensor.shape))
             part = files.read(key, stored, mesh.coordinate)
-            yield held, part.to(mesh.device, held.tensor.dtype).contiguous()
+            yield member, part.to(mesh.device, member.tensor.dtype).contiguous()
 
 
 def _refuse_stray_meta_tensors(sharding: Sharding) -> None:
