@@ -18,7 +18,7 @@ from shardweave import _torch
 from shardweave.eager import leaves, randomness, recomputing, traced
 from shardweave.eager.engine import Engine
 from shardweave.errors import UsageError
-from shardweave.state import state_dicts
+from shardweave.state import serialization
 from shardweave.state.adoption import current_shardings, refresh
 from shardweave.state.sharding import BINDING, Sharding, Unit
 from shardweave.wrap import names
@@ -224,7 +224,7 @@ def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn
         "__doc__": original.__doc__,
         _SUBCLASSED: True,
         "forward": forward,
-        **state_dicts.methods(original),
+        **serialization.overrides(original),
         **{name: _without_gathering(getattr(original, name)) for name in _LOCAL_METHODS},
         **{attribute: _attribute(attribute) for attribute in attributes},
     }

@@ -1,9 +1,13 @@
-"""Keeps optimizers from training in vain, through torch's step hooks."""
+"""Hooks on every optimizer's step, which catch the ways of silently training the wrong thing.
+
+They refuse parameters from before sharding, swap in the shards of adopted ones, shard state that
+was loaded unsharded, and refuse optimizers that need all of a pipeline's stages.
+"""
 
 import functools
 import warnings
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -34,7 +38,7 @@ _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def retire(old: Tensor, name: str) -> None:
-    """Mark a parameter that its shard has replaced, so that nothing trains it in vain."""
+    """Mark a parameter that its shard has replaced, so that training it is an error."""
 
     def refuse(_: Tensor) -> None:
         raise UsageError(
@@ -67,7 +71,7 @@ def _settings(optimizer: Optimizer) -> list[dict[str, float]]:
     return [{k: v for k, v in group.items() if isinstance(v, float)} for group in groups]
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, *_: object) -> None:
     is_pipelined = False
     follow_successors(optimizer)
     for group in optimizer.param_groups:
@@ -79,7 +83,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 )
             if home := layout.home_of(tensor):
                 is_pipelined |= home.mesh.layout.pipeline > 1
-                _shard_whole_state(optimizer.state.get(tensor, {}), tensor, home)
+                _shard_state(optimizer.state.get(tensor, {}), tensor, home)
     if optimizer not in _checked:
         _checked.add(optimizer)
         _warn_of_unaveraged_gradients(optimizer)
@@ -90,7 +94,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _warn_of_unaveraged_gradients(optimizer: Optimizer) -> None:
-    """A head or a temperature that is trained beside the model, but is no part of it."""
+    """Nothing averages the gradient of a head or a temperature that is outside the model."""
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     home = next(filter(None, map(layout.home_of, tensors)), None)
     plain = [each for each in tensors if type(each) in (Tensor, Parameter) and each.requires_grad]
@@ -106,17 +110,19 @@ def _warn_of_unaveraged_gradients(optimizer: Optimizer) -> None:
         )
 
 
-def _shard_whole_state(state: dict[str, Any], parameter: Tensor, home: layout.Home) -> None:
-    """State that `load_state_dict` was given whole would stay so, and be slow."""
-    for key, value in state.items() if isinstance(parameter, Sharded) else ():
+def _shard_state(state: dict[str, object], parameter: Tensor, home: layout.Home) -> None:
+    """State that `load_state_dict` was given unsharded would stay so, and be slow."""
+    if not isinstance(parameter, Sharded):
+        return
+    for key, value in state.items():
         if type(value) is Tensor and value.dim() and value.shape == parameter.shape:
             with _torch.plainly():
                 part = layout.own_part(value, parameter, home).clone()
                 state[key] = layout.stored_like(part, parameter)
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    """An optimizer that reads numbers and then sets its own options has summed over parameters."""
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    """Refuse an optimizer that read scalars and then changed its own options, as Prodigy does."""
     before = _stepping.pop(optimizer, None)
     if before is None or before.numbers_read == stages.numbers_read:
         return

@@ -4,7 +4,7 @@ import inspect
 import types
 from collections.abc import Sized
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,12 @@ from shardweave.wrap.precision import Precision
 if TYPE_CHECKING:
     from shardweave.state.sharding import Sharding
 
-Slot = tuple[nn.Module, str]
+
+class Slot(NamedTuple):
+    """Where a parameter or a buffer is registered."""
+
+    module: nn.Module
+    attribute: str
 
 
 class Reductions(Protocol):
@@ -63,7 +68,12 @@ class Engine(Protocol):
 
 @dataclass(eq=False)
 class Parameter:
-    """Once stored, `tensor` is the one object that the user sees, and this is its `Owner`."""
+    """The record of one parameter: its names, its placements, its dtypes and its tensor.
+
+    Until `store`, `tensor` is the user's original. From then on it is the one object that the user
+    sees under all the names, and this record is its `Owner`. On a pipeline rank that is not among
+    `owners`, it is a meta tensor and the model's slots hold None.
+    """
 
     names: tuple[str, ...]
     slots: tuple[Slot, ...]
@@ -75,7 +85,7 @@ class Parameter:
     owners: tuple[int, ...] = (0,)  # The pipeline ranks that store it.
     engine: Engine = field(init=False, repr=False)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         """A deep copy owns the copy of the tensor."""
         vars(self).update(state)
         operands.owners[id(self.tensor)] = self
@@ -91,7 +101,7 @@ class Parameter:
 
     @property
     def split(self) -> Split | None:
-        """What a gather undoes. None for a parameter that computes as it is stored."""
+        """The split that a gather undoes. None for a parameter that computes as it is stored."""
         return self.placements.split
 
     @property
@@ -121,7 +131,7 @@ class Parameter:
         return self.precision.reduce or self.dtype
 
     def put(self, value: Tensor | None) -> None:
-        """Show `value` under all of this parameter's names."""
+        """Register `value` under all of this parameter's names."""
         for module, attribute in self.slots:
             _torch.parameter_slots(module)[attribute] = value
 
@@ -131,13 +141,13 @@ class Parameter:
             return self.encoding.pack(self.tensor)
         return layout.gathered_if_stored(self.tensor).detach()
 
-    def decoded(self, whole: Tensor) -> Tensor:
-        return self.encoding.unpack(whole) if self.encoding else whole
+    def decoded(self, unsharded: Tensor) -> Tensor:
+        return self.encoding.unpack(unsharded) if self.encoding else unsharded
 
-    def own_part(self, whole: Tensor, mesh: ParallelMesh) -> Tensor:
-        return self.placements.storage.part(whole, mesh.coordinate)
+    def own_part(self, unsharded: Tensor, mesh: ParallelMesh) -> Tensor:
+        return self.placements.storage.part(unsharded, mesh.coordinate)
 
-    def attributes_for(self, tensor: Tensor) -> dict[str, Any]:
+    def attributes_for(self, tensor: Tensor) -> dict[str, object]:
         """The user's attributes of the parameter, with its methods bound to `tensor`."""
         if self.encoding:
             return {}
@@ -148,9 +158,9 @@ class Parameter:
         return _subclass_members(self.tensor, tensor) | found
 
     def store(self, local: Tensor | None, mesh: ParallelMesh, *, is_late: bool = False) -> None:
-        """Become this rank's shard, or with None leave the model.
+        """Make `local` the parameter's shard. With None, take it out of this rank's model.
 
-        One that `is_late` has joined a model that was already sharded, so an optimizer may hold it.
+        With `is_late` it has joined a model that was already sharded, so an optimizer may hold it.
         """
         old = self.tensor
         if local is None:
@@ -196,7 +206,8 @@ class Parameter:
         return stored
 
     def as_gradient(self, local: Tensor) -> Tensor:
-        # A view would keep its whole bucket alive, and as a DTensor could not be deep-copied.
+        """This rank's part of a gradient, with the parameter's dtype and placements."""
+        # A view would keep its unsharded bucket alive, and as a DTensor could not be deep-copied.
         is_view = local.untyped_storage().nbytes() != local.nbytes
         with _torch.plainly():
             return layout.stored_like(local.to(self.dtype, copy=is_view), self.tensor)
@@ -214,8 +225,10 @@ class Parameter:
 
     @property
     def gradient(self) -> Tensor | None:
-        """As it stands, without what `no_sync` has held back."""
+        """`.grad` as it stands, without reducing what `no_sync` has accumulated."""
         return _torch.gradient_of(self.tensor)
+
+    # The rest implements `layout.Owner`, which documents it.
 
     def substitute(self) -> Tensor | None:
         return self.engine.substitute(self)
@@ -234,7 +247,7 @@ class Parameter:
     def settle_gradient(self, keep: bool) -> None:
         self.engine.reductions.settle(self, keep)
 
-    def resize(self, whole: Tensor) -> None:
+    def resize(self, unsharded: Tensor) -> None:
         sharding = self.engine.sharding
         mesh = sharding.mesh
         if mesh.layout.pipeline > 1:
@@ -242,15 +255,15 @@ class Parameter:
                 f"{self.name} cannot change its shape, because the pipeline's stages are fixed. "
                 "Resize it before parallelize()."
             )
-        whole = whole.detach().to(mesh.device, copy=True)
-        layout.from_first_rank(whole, getattr(self.tensor, layout.HOME))
-        self.placements = sharding.placements_for(tuple(whole.shape), self.plain)
+        unsharded = unsharded.detach().to(mesh.device, copy=True)
+        layout.from_first_rank(unsharded, getattr(self.tensor, layout.HOME))
+        self.placements = sharding.placements_for(tuple(unsharded.shape), self.plain)
         self.tensor.grad = None
-        _torch.set_data(self.tensor, self._laid_out(self.own_part(whole, mesh).clone(), mesh))
+        _torch.set_data(self.tensor, self._laid_out(self.own_part(unsharded, mesh).clone(), mesh))
         sharding.census.is_void = True
 
 
-def _subclass_members(old: Tensor, new: Tensor) -> dict[str, Any]:
+def _subclass_members(old: Tensor, new: Tensor) -> dict[str, object]:
     """What a subclass of `nn.Parameter` adds to it, as attributes for `new`."""
     own = [c for c in type(old).__mro__ if issubclass(c, nn.Parameter) and c is not nn.Parameter]
     return {

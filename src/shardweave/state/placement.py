@@ -11,12 +11,12 @@ from torch import Tensor
 from shardweave.comm.packing import Split
 from shardweave.plan.layout import DATA_AXES
 
-# With fewer values than this, a tensor that has too few rows to go round is replicated.
+# With fewer values than this, a tensor that has fewer rows than there are shards is replicated.
 _SMALL = 2**10
 
 
 class AxisSplit(NamedTuple):
-    """One dimension of a tensor, dealt out along one mesh axis as `torch.chunk` would."""
+    """One dimension of a tensor, split along one mesh axis as `torch.chunk` would."""
 
     axis: str
     dim: int
@@ -36,7 +36,7 @@ class Placement:
 
     @property
     def padded_shape(self) -> tuple[int, ...]:
-        """Of the largest part that a rank has."""
+        """The shape of the largest part that any rank has."""
         shape = self.shape
         for split in self.splits:
             shape = Split(shape, split.dim, split.ranks).padded
@@ -92,7 +92,7 @@ class Placements:
 
     @functools.cached_property
     def split(self) -> Split | None:
-        """What that gather undoes."""
+        """The split that the gather along `gathered_axis` undoes."""
         if self.gathered_axis is None:
             return None
         last = self.storage.splits[-1]

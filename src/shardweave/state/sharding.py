@@ -1,10 +1,10 @@
-"""What shardweave knows about one sharded model."""
+"""The record of one sharded model: its units, parameters and buffers."""
 
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -28,15 +28,43 @@ BINDING = "_shardweave"
 
 @dataclass(eq=False)
 class Unit:
+    """Parameters that are gathered together, and are needed until all of `modules` have run."""
+
     name: str
     modules: tuple[str, ...]
     parameters: tuple[Parameter, ...]
     reshard: bool | None  # None where the planner decides.
 
 
+class Place(NamedTuple):
+    """Where a parameter is: `unit.parameters[position]`."""
+
+    unit: Unit
+    position: int
+
+
+class Bound(Protocol):
+    """What this package reads of a module's `Binding`."""
+
+    @property
+    def sharding(self) -> "Sharding": ...
+
+    @property
+    def places(self) -> Mapping[str, Place]:
+        """The module's own parameters, by attribute."""
+
+
+def binding_of(module: nn.Module) -> Bound | None:
+    return vars(module).get(BINDING)
+
+
 @dataclass(eq=False)
 class Buffer:
-    """Every rank keeps its own. The first data rank of the stage that writes it saves it."""
+    """One buffer, under however many names.
+
+    Every rank keeps its own copy. The one that is saved is that of the first data rank on pipeline
+    rank `owner`, which writes it.
+    """
 
     name: str
     slots: tuple[Slot, ...]
@@ -54,7 +82,11 @@ class Buffer:
 
 
 class Sharding:
-    """Making one changes nothing in the model."""
+    """Owns the records of a model's units, parameters and buffers, as of the last `survey`.
+
+    Each parameter outside `left_alone()` is in exactly one unit. Making a sharding changes nothing
+    in the model: `materialize` stores the shards.
+    """
 
     # Binds the modules again after a survey. It is set by whoever first binds them.
     rebind: Callable[["Sharding"], None]
@@ -63,7 +95,7 @@ class Sharding:
         self,
         model: nn.Module,
         mesh: ParallelMesh,
-        wrap: Any,
+        wrap: object,
         precision: Precision | None,
         reshard: bool | None,
         leave: frozenset[str] = frozenset(),
@@ -96,7 +128,9 @@ class Sharding:
             )
             for spec in specs
         ]
-        self.places = {p: (unit, at) for unit in self.units for at, p in enumerate(unit.parameters)}
+        self.places = {
+            p: Place(unit, at) for unit in self.units for at, p in enumerate(unit.parameters)
+        }
         self.parameters = list(self.places)
         self.survey_buffers()
 
@@ -107,17 +141,15 @@ class Sharding:
                 aliases[tensor].append(name)
         owners = {buffer.name: buffer.owner for buffer in self.buffers}
         self.buffers = [
-            Buffer(each[0], tuple(map(self._slot, each)), owners.get(each[0], 0))
-            for each in aliases.values()
+            Buffer(known_as[0], tuple(map(self._slot, known_as)), owners.get(known_as[0], 0))
+            for known_as in aliases.values()
         ]
         self.census = Census(self.model)
         self.generation += 1
 
     def left_alone(self) -> frozenset[str]:
         """The modules that another library has sharded, or that are a sharded model of their own."""
-        bindings = (
-            (name, vars(module).get(BINDING)) for name, module in self.model.named_modules()
-        )
+        bindings = ((name, binding_of(module)) for name, module in self.model.named_modules())
         return self.leave | {name for name, b in bindings if b and b.sharding is not self}
 
     def changes(self) -> list[str]:
@@ -142,17 +174,16 @@ class Sharding:
 
     def _slot(self, name: str) -> Slot:
         owner, _, attribute = name.rpartition(".")
-        return self.model.get_submodule(owner), attribute
+        return Slot(self.model.get_submodule(owner), attribute)
 
     def _parameter(self, known_as: tuple[str, ...], known: Mapping[int, Parameter]) -> Parameter:
         slots = tuple(map(self._slot, known_as))
-        tensor = _torch.parameter_slots(slots[0][0])[slots[0][1]]
+        tensor = _torch.parameter_slots(slots[0].module)[slots[0].attribute]
         if parameter := known.get(id(tensor)):
             parameter.names, parameter.slots = known_as, slots
             return parameter
         settings = self.settings[known_as[0].rpartition(".")[0]]
-        home = layout.home_of(tensor)
-        encoding = Encoding.of(tensor) if is_composite(tensor) else home and home.encoding
+        encoding = _encoding_of(tensor)
         shape = (encoding.row.nbytes,) if encoding else tuple(tensor.shape)
         precision = settings.precision or Precision()
         plain = bool(settings.ignored)
@@ -160,9 +191,10 @@ class Sharding:
         return Parameter(known_as, slots, tensor, placements, precision, plain, encoding)
 
     def holds(self, parameter: Parameter) -> bool:
+        """Whether this rank's pipeline stages store the parameter."""
         return self.mesh.pipeline_rank in parameter.owners
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, object]:
         """What all ranks must have in common."""
         return {
             "parameters": {
@@ -176,7 +208,7 @@ class Sharding:
             },
             "buffers": {b.name: f"{tuple(b.tensor.shape)} {b.tensor.dtype}" for b in self.buffers},
             "wrap policy": {
-                p.name: {"unit": unit.name, "sharded dimension": p.split and p.split.dim}
+                p.name: {"unit": unit.name, "sharded dimension": p.split.dim if p.split else None}
                 for unit in self.units
                 for p in unit.parameters
             },
@@ -186,7 +218,7 @@ class Sharding:
 
     @contextlib.contextmanager
     def complete(self) -> Iterator[None]:
-        """Show other stages' parameters too, as meta tensors, so that every name is present."""
+        """Register other stages' parameters too, as meta tensors, so that every name is present."""
         absent = [parameter for parameter in self.parameters if not self.holds(parameter)]
         for parameter in absent:
             parameter.put(parameter.tensor)
@@ -195,6 +227,13 @@ class Sharding:
         finally:
             for parameter in absent:
                 parameter.put(None)
+
+
+def _encoding_of(tensor: Tensor) -> Encoding | None:
+    if is_composite(tensor):
+        return Encoding.of(tensor)
+    home = layout.home_of(tensor)  # It may be a copy of a quantised parameter's bytes.
+    return home.encoding if home else None
 
 
 def _refuse_unfit(model: nn.Module, precision: Precision | None, leave: frozenset[str]) -> None:
@@ -226,6 +265,6 @@ def refuse_unfit_parameter(name: str, tensor: Tensor) -> None:
 
 
 def shardings_in(model: nn.Module) -> list[Sharding]:
-    """Those of the model itself, or of the sharded models inside it."""
-    bindings = (vars(module).get(BINDING) for module in model.modules())
+    """The shardings of the model itself, or of the sharded models inside it."""
+    bindings = map(binding_of, model.modules())
     return list(dict.fromkeys(binding.sharding for binding in bindings if binding))

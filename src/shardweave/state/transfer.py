@@ -58,6 +58,8 @@ class _Route(NamedTuple):
 
 
 class _Scattering(NamedTuple):
+    """A reduce-scatter in flight, of the gradients at `indices`."""
+
     indices: list[int]
     route: _Route
     pending: Pending[list[Tensor]]
@@ -65,12 +67,14 @@ class _Scattering(NamedTuple):
 
 
 class _Summing(NamedTuple):
+    """An all-reduce in flight, of the gradients at `indices`."""
+
     indices: list[int]
     pending: Pending[list[Tensor]]
 
 
 class Reduction:
-    """Gradients on their way to being summed over the data ranks, which leaves each rank its part.
+    """A sum of gradients over the data ranks, in flight. It leaves each rank the part that it stores.
 
     It starts when it is made, and owns the gradients until `wait`. A gradient of None counts as
     zeros. With `may_differ`, ranks also count who had one, and a parameter that none of them used
@@ -100,7 +104,7 @@ class Reduction:
             route = _Route(placed.gathered_axis, placed.summed_axes, parameter.reduce_dtype)
             routes[route].append(index)
         tensors = list(gradients)
-        if may_differ and len(parameters) > 1:  # The counts ride along as one more gradient.
+        if may_differ and len(parameters) > 1:  # The counts are reduced as one more gradient.
             route, indices = next(iter(routes.items()))
             used = self._usage(rows=mesh.layout.shard if route.scattered_axis else 1)
             indices.append(len(tensors))
@@ -146,6 +150,7 @@ class Reduction:
         self._scattering = []
 
     def wait(self) -> list[Tensor | None]:
+        """This rank's part of each summed gradient, in the order of `parameters`."""
         self.replicate()
         for indices, pending in self._summing:
             self._results.update(zip(indices, pending.wait()))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -24,7 +25,14 @@ def adapters(model: nn.Module) -> set[str]:
     }
 
 
+class _Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+
+
 class WeightFiles:
+    """An index of the tensors in one safetensors file or a folder of them. It keeps no file open."""
+
     def __init__(self, path: str | PathLike[str], prefix: str = "") -> None:
         """`prefix` is the name under which a model with a head keeps its base model."""
         self._safetensors = require("safetensors", "weights")
@@ -34,7 +42,7 @@ class WeightFiles:
             raise UsageError(
                 f"{self.path} holds no .safetensors file. Pass such a file, or its folder."
             )
-        self._entries: dict[str, tuple[Path, tuple[int, ...]]] = {}
+        self._entries: dict[str, _Entry] = {}
         file = self.path / _INDEX
         try:
             if file.exists():
@@ -43,7 +51,7 @@ class WeightFiles:
             for file in files:
                 with self._safetensors.safe_open(file, "pt") as opened:
                     for key in opened.keys():  # noqa: SIM118
-                        self._entries[key] = file, tuple(opened.get_slice(key).get_shape())
+                        self._entries[key] = _Entry(file, tuple(opened.get_slice(key).get_shape()))
         except (self._safetensors.SafetensorError, OSError, ValueError, KeyError) as error:
             raise UsageError(
                 f"Cannot read {file}: {error}. Download or export it again."
