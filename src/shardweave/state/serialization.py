@@ -89,7 +89,7 @@ def _save_unsharded(
     control = shardings[0].mesh.control
     writes = call.arguments.get("is_main_process", control.index == 0)
     _, *others_write = control.share("saving the model", writes)
-    state = state_dicts.collected(model, rank0_only=True not in others_write)
+    state = state_dicts.collected(model, rank0_only=not any(others_write))
     if given is not None and state:
         state = {
             key: state[key] if layout.home_of(value) else value for key, value in given.items()

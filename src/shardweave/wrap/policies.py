@@ -210,11 +210,8 @@ def repeated_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
         repeats = isinstance(module, nn.ModuleList) or kinds[type(child)] > 1
         inner = list(repeated_blocks(child, f"{prefix}{name}."))
         # An encoder beside a decoder, or a stage of a ResNet, is a stack of blocks, not a block.
-        if listed:
-            has_blocks = isinstance(child, nn.Sequential) and len(inner) > 2
-        else:
-            has_blocks = bool(inner)
-        is_stack = _is_container(child) or has_blocks
+        is_stage = isinstance(child, nn.Sequential) and len(inner) > 2
+        is_stack = _is_container(child) or is_stage or (bool(inner) and not listed)
         if repeats and (listed or has_parts) and not is_stack:
             yield prefix + name
         else:
