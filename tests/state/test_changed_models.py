@@ -29,7 +29,7 @@ def adapted(model):
 
 @every_way
 @on_ranks(2)
-def test_whole_tensors_load(mode, pipeline):
+def test_unsharded_tensors_load(mode, pipeline):
     twins = Twins(
         mode, Stack(2), mean_square, features(4), sw.init(pipeline=pipeline, device="cpu")
     )

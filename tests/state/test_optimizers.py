@@ -39,9 +39,9 @@ def test_a_pipeline_refuses_sums_over_its_stages():
     parameters = list(twins.model.parameters())
     with pytest.raises(sw.ShardweaveError, match=r"Call shardweave\.clip_grad_norm_"):
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-    with pytest.raises(sw.ShardweaveError, match="AveragedModel of the whole model"):
-        whole = torch.nn.ParameterList(torch.zeros(p.shape) for p in parameters)
-        torch.optim.swa_utils.AveragedModel(whole).update_parameters(twins.model)
+    with pytest.raises(sw.ShardweaveError, match="AveragedModel of the unsharded model"):
+        unsharded = torch.nn.ParameterList(torch.zeros(p.shape) for p in parameters)
+        torch.optim.swa_utils.AveragedModel(unsharded).update_parameters(twins.model)
     with pytest.raises(sw.ShardweaveError, match="would mix"):
         torch.distributed.all_reduce(parameters[0].grad)
     with pytest.warns(sw.ShardweaveWarning, match="only its own stages"):
@@ -79,7 +79,7 @@ def test_a_step_that_raises_leaves_no_mode_behind():
 
 
 @on_ranks(2)
-def test_state_that_was_pickled_whole_is_sharded_again():
+def test_state_that_was_pickled_unsharded_is_sharded_again():
     twins = Twins("shard", Stack(1), mean_square, features(4))
     ours, theirs = (torch.optim.AdamW(model.parameters(), fused=True) for model in twins.both())
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""Outside compute a parameter is one object, and every use of it means the whole tensor."""
+"""Outside compute a parameter is one object, and every use of it means the unsharded tensor."""
 
 import copy
 import io
@@ -152,7 +152,7 @@ READS = [
 
 @every_layout
 @on_ranks(3)
-def test_every_number_read_is_the_whole_tensors(layout):
+def test_every_number_read_is_the_unsharded_tensors(layout):
     twins = twins_in(layout)
     twins.check()
     for number, read in enumerate(READS):
@@ -248,7 +248,7 @@ def test_ranks_seeded_apart_draw_one_weight():
 
 
 @on_ranks(2)
-def test_a_pickled_state_dict_is_whole():
+def test_a_pickled_state_dict_is_unsharded():
     twins, file = twins_in("sharded"), io.BytesIO()
     torch.save(twins.model.state_dict(), file)
     file.seek(0)
@@ -412,7 +412,7 @@ def test_functional_transforms_of_a_sharded_model():
     def gradient(model, state=plain):
         return torch.func.grad(lambda p: torch.func.functional_call(model, p, x).sum())(state)
 
-    with pytest.raises(sw.ShardweaveError, match="Pass whole tensors"):
+    with pytest.raises(sw.ShardweaveError, match="Pass unsharded tensors"):
         gradient(twins.model, twins.model.state_dict())
     close(*map(gradient, twins.both()))
     twins.check()

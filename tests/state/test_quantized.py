@@ -74,7 +74,7 @@ def test_adapters_train_over_a_sharded_base(kind, mode, pipeline, tmp_path):
 
 
 @on_ranks(2)
-def test_a_quantised_weight_reads_whole_outside_forward():
+def test_a_quantised_weight_reads_unsharded_outside_forward():
     twins = Twins("shard", build("int8"), mean_square, features(4, width=WIDTH))
     close(*(model[0].base.weight.dequantize() for model in twins.both()))
     close(*(nn.functional.linear(twins.batch, model[0].base.weight) for model in twins.both()))

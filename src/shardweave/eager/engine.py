@@ -83,7 +83,7 @@ class Engine:
         """Compare labels with the other ranks, which may need what this one fetched in vain."""
         if not self.mesh.everyone.native:  # Tags have compared them already.
             return
-        with layout.aside():
+        with layout.outside_autograd():
             for started in self._prefetched.values():
                 started.wait()
             self.mesh.match()
@@ -170,7 +170,7 @@ class Engine:
                 "before any is sharded, and parallelize that"
             )
 
-    def read_apart(self, parameter: Parameter) -> Tensor:
+    def read_unsharded(self, parameter: Parameter) -> Tensor:
         place = self.sharding.places.get(parameter)
         if place and place[0] in self.pinned:
             whole = self.fetch(place[0])[place[1]].to(parameter.dtype).detach()
@@ -183,19 +183,19 @@ class Engine:
     def _start_gather(self, unit: Unit) -> Pending[list[Tensor]]:
         if _torch.in_backward():
             _torch.after_backward(self._match)
-        with layout.aside(), self.mesh.matching(Matching.LATER):
+        with layout.outside_autograd(), self.mesh.matching(Matching.LATER):
             return transfer.gather(self.mesh, unit.parameters, f"gather {unit.name}")
 
     def fetch(self, unit: Unit) -> list[Tensor]:
         if unit in self.pinned:
             if self.pinned[unit].states != _states(unit):  # All ranks have edited it.
-                with layout.aside():
+                with layout.outside_autograd():
                     self.pinned[unit] = _Pinned(self._start_gather(unit).wait(), _states(unit))
             return self.pinned[unit].wholes
         started = self._prefetched.pop(unit, None) or self._start_gather(unit)
         self._demands.append((unit, _torch.in_backward()))
         self._prefetch(_torch.in_backward())
-        with layout.aside():
+        with layout.outside_autograd():
             return started.wait()
 
     def _prefetch(self, backward: bool) -> None:

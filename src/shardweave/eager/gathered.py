@@ -79,7 +79,7 @@ def keep_edit(parameter: Parameter, whole: Tensor, mesh: ParallelMesh) -> None:
             f"{parameter.name} is edited while the model computes, where it is a copy in "
             f"{parameter.compute_dtype}. Edit it between steps, or give its module Precision()."
         )
-    with layout.aside():
+    with layout.outside_autograd():
         if parameter.split is None:  # No copy was made, so the old values are gone.
             layout.require_same([whole], getattr(parameter.tensor, layout.HOME))
             return

@@ -62,8 +62,8 @@ class Engine(Protocol):
     def substitute(self, parameter: "Parameter") -> Tensor | None:
         """See `Owner.substitute`."""
 
-    def read_apart(self, parameter: "Parameter") -> Tensor:
-        """See `Owner.read_apart`."""
+    def read_unsharded(self, parameter: "Parameter") -> Tensor:
+        """See `Owner.read_unsharded`."""
 
 
 @dataclass(eq=False)
@@ -233,8 +233,8 @@ class Parameter:
     def substitute(self) -> Tensor | None:
         return self.engine.substitute(self)
 
-    def read_apart(self) -> Tensor:
-        return self.engine.read_apart(self)
+    def read_unsharded(self) -> Tensor:
+        return self.engine.read_unsharded(self)
 
     @property
     def is_managed(self) -> bool:

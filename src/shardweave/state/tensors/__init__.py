@@ -1,5 +1,5 @@
-"""The tensors that a sharded model shows its user, and what torch's functions do to them.
+"""The tensors that the user of a sharded model sees, and what torch's functions do to them.
 
-A parameter, its gradient and whatever is computed from them value by value stay in shards. Any other
-function is given the whole tensors, and what it edits goes back into the shards.
+A parameter, its gradient and whatever is computed from them elementwise stay sharded. Any other
+function is given unsharded tensors, and what it edits goes back into the shards.
 """

@@ -1,4 +1,7 @@
-"""Notices edits of a tensor whose memory a parameter would share in one process, but cannot here."""
+"""Detects edits of a tensor after it was assigned to a parameter's `.data`.
+
+In one process the two would share memory. A shard is a copy, so such an edit would be lost.
+"""
 
 import weakref
 from typing import NamedTuple
@@ -19,7 +22,7 @@ _sources: dict[int, _Source] = {}  # By the `id` of the parameter.
 
 
 def note(parameter: Tensor, name: str, value: Tensor) -> None:
-    """`parameter.data = value` has stored a copy."""
+    """Record that `parameter.data = value` has stored a copy."""
     base = _torch.base_of(value)
     _sources[id(parameter)] = _Source(weakref.ref(base), _torch.version(base), name)
 

@@ -1,13 +1,13 @@
-"""The tensor classes, and the one function that routes every call on them."""
+"""The classes of a sharded model's tensors. `routing` decides what torch's functions do on them."""
 
 import copy
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from shardweave import _torch
 from shardweave.errors import CaptureError, UsageError
@@ -16,121 +16,31 @@ from shardweave.state.tensors.layout import HOME, Home
 from shardweave.state.tensors.operands import (
     Call,
     is_derived,
-    name_of,
     owner_of,
     replaced,
     tensors_in,
 )
+from shardweave.state.tensors.routing import (
+    is_being_compiled,
+    refuse_new_layout,
+    route,
+    substitute_for,
+)
 
-_NO_ADDRESS = 1 << 62
-_VIEW_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag"}
-# These ask about a tensor, or about its place in autograd, and touch no value.
-_ABOUT_THE_OBJECT = {
-    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "get_device"),
-    *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_pinned", "is_shared"),
-    *("is_conj", "is_neg", "is_signed", "_is_view", "_use_count", "has_names", "result_type"),
-    *("untyped_storage", "storage", "_typed_storage", "storage_offset", "data_ptr", "detach_"),
-    *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
-    *("backward", "grad", "_has_compatible_shallow_copy_type", "record_stream", "share_memory_"),
-    *("__set__", "__delete__", "__len__", "__hash__", "__repr__", "__dir__"),
-}
-
-
-def _route(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    name = getattr(function, "__name__", "")
-    is_attribute = name == "__get__" and name_of(function) not in _VIEW_ATTRIBUTES
-    if name == "backward" and any(map(is_derived, tensors_in(args))):
-        # Outside `plainly`, which would last for all the hooks that backward calls.
-        return function(*replaced(args, _as_plain), **kwargs)
-    if function is torch.autograd.grad and _torch.is_capturing():
-        args = replaced(args, lambda t: stand_in if (stand_in := _substitute(t)) is not None else t)
-    with _torch.plainly():
-        if is_attribute or name in _ABOUT_THE_OBJECT or _is_being_compiled():
-            return function(*args, **kwargs)
-        if name == "type" and len(args) == 1 and not kwargs:
-            return function(*args)
-        if not any(map(layout.home_of, tensors_in([*args, *kwargs.values()]))):
-            return function(*args, **kwargs)
-        call = Call(function, args, kwargs, Unsharded)
-        substitutes = {id(t): s for t in call.stored if (s := _substitute(t)) is not None}
-        if not substitutes:
-            return _run(call)
-    return call.with_tensors(lambda tensor: substitutes.get(id(tensor), tensor))
-
-
-def _as_plain(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_derived(tensor) else tensor
-
-
-def _is_being_compiled() -> bool:
-    """A compiler takes our tensors apart as it does any DTensor."""
-    return torch.compiler.is_compiling()
-
-
-def _substitute(tensor: Tensor) -> Tensor | None:
-    owner = owner_of(tensor)
-    return owner.substitute() if owner else None
-
-
-def _run(call: Call) -> Any:
-    if _torch.is_capturing():
-        if call.stored:
-            raise CaptureError(f"it reads a sharded tensor made from {call.home.name}")
-        return call.function(*call.args, **call.kwargs)
-    stages.watch(call)
-    if call.name in ("to", "type_as") and not call.is_stored(call.args[0]) and call.stored:
-        return _converted_like(call)
-    if call.is_stored(call.target) and _changes_layout(call.name):
-        _refuse_new_layout(call.name, call.home)
-    if call.name == "_amp_foreach_non_finite_check_and_unscale_":
-        return shardwise.unscale(call)
-    if call.name == "new" or call.name.startswith("new_"):
-        made = call.function(_torch.local_tensor(call.args[0]), *call.args[1:], **call.kwargs)
-        return made if call.name in ("new", "new_tensor") else call.derived(made)
-    if call.stored and not call.is_tracked:
-        is_pinned_read = call.is_pinned and call.target is None and call.name != "detach"
-        if not is_pinned_read and (result := shardwise.run(call)) is not NotImplemented:
-            return result
-    elif shardwise.stays_sharded(call) and not any(owner.is_managed for owner in call.owners):
-        return call.function(*call.args, **call.kwargs)
-    return unsharding.run(call)
-
-
-def _converted_like(call: Call) -> Any:
-    """`x.to(parameter)` reads only a dtype and a device, and so needs no other rank."""
-    if call.home.encoding:
-        return unsharding.run(call)
-    with _torch.with_torch_function():
-        return call.with_tensors(
-            lambda t: _torch.local_tensor(t).new_empty(0) if call.is_stored(t) else t
-        )
-
-
-@functools.cache
-def _changes_layout(name: str) -> bool:
-    operator = getattr(torch.ops.aten, name, None)
-    overloads = operator.overloads() if operator else ()
-    return any(torch.Tag.inplace_view in getattr(operator, each).tags for each in overloads)
-
-
-def _refuse_new_layout(function: str, home: Home) -> NoReturn:
-    raise UsageError(
-        f"{function}() would change the shape or the memory of a sharded tensor made from "
-        f"{home.name}. Use the form that returns a new tensor, and assign that to .data."
-    )
+_NO_ADDRESS = 1 << 62  # A bit that no real address has set.
 
 
 class _Routed(Tensor):
-    """Every torch function on such a tensor gives what it would on the whole tensor."""
+    """Every torch function on such a tensor gives what it would on the unsharded tensor."""
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return _route(function, args, kwargs or {})
+        return route(function, args, kwargs or {}, Unsharded)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickled whole and plain, so that the file opens anywhere."""
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Pickled unsharded and plain, so that the file opens anywhere."""
         with _torch.plainly():
             home: Home = getattr(self, HOME)
             if not is_derived(self):
@@ -141,7 +51,7 @@ class _Routed(Tensor):
                 return nn.Parameter(values, self.requires_grad).__reduce_ex__(protocol)
             return values.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         with torch.no_grad():
             twin = self.clone()
         if isinstance(self, nn.Parameter):
@@ -154,14 +64,14 @@ class _Routed(Tensor):
 
 
 class Unsharded(_Routed):
-    """A whole result, equal on all ranks. If it is a view, edits reach the tensor that it views.
+    """An unsharded result, equal on all ranks. If it is a view, edits reach the tensor that it views.
 
-    It answers to a replicated DTensor's two methods, which programs call on norms.
+    It has a replicated DTensor's `full_tensor` and `to_local`, which programs call on norms.
     """
 
     is_derived = True
 
-    def full_tensor(self, **_: Any) -> Tensor:
+    def full_tensor(self, **_: object) -> Tensor:
         with _torch.plainly():
             return self.as_subclass(Tensor)
 
@@ -220,31 +130,31 @@ class _Stored(_Routed):
     def grad(self) -> None:
         self.grad = None
 
-    def register_hook(self, hook: Any) -> Any:
-        """What the hook returns may be whole, as the product with a mask is."""
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        """What the hook returns may be unsharded, as the product with a mask is."""
 
-        def laid_out(gradient: Any) -> Tensor | None:
+        def laid_out(gradient: Tensor) -> Tensor | None:
             changed = hook(gradient)
             if changed is None or not isinstance(gradient, _Stored):
-                return changed  # type: ignore[no-any-return]
+                return changed
             with _torch.plainly():
                 return gradient._laid_out(changed)
 
-        if _torch.is_capturing() and (stand_in := _substitute(self)) is not None:
-            return stand_in.register_hook(hook)
+        if _torch.is_capturing() and (stand_in := substitute_for(self)) is not None:
+            return stand_in.register_hook(hook)  # type: ignore[no-untyped-call, no-any-return]
         with _torch.plainly():
-            return Tensor.register_hook(self, laid_out)  # type: ignore[no-untyped-call]
+            return Tensor.register_hook(self, laid_out)  # type: ignore[no-untyped-call, no-any-return]
 
     @property
     def data(self) -> Tensor:
-        if (substitute := _substitute(self)) is not None:
+        if (substitute := substitute_for(self)) is not None:
             return substitute.data
         with _torch.plainly():
             return layout.stored_like(_torch.local_tensor(self).detach(), self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if (substitute := _substitute(self)) is not None:
+        if (substitute := substitute_for(self)) is not None:
             substitute.data = value
             return
         owner, home = owner_of(self), getattr(self, HOME)
@@ -257,7 +167,7 @@ class _Stored(_Routed):
                 if owner and not Call.is_stored(value):
                     copies.note(self, home.name, value)
             elif owner:
-                owner.resize(unsharding.whole(value, home) if Call.is_stored(value) else value)
+                owner.resize(unsharding.unshard(value, home) if Call.is_stored(value) else value)
             else:
                 raise UsageError(
                     f"A sharded tensor made from {home.name} cannot take data of another shape. "
@@ -269,9 +179,10 @@ class _Stored(_Routed):
         home: Home = getattr(self, HOME)
         if Call.is_stored(value):
             if shardwise.are_alike(value, self):
-                is_ours = type(value) is type(self) and layout.home_of(value)
-                return value if is_ours else layout.stored_like(_torch.local_tensor(value), self)
-            value = unsharding.whole(value, layout.home_of(value) or home)
+                if type(value) is type(self) and layout.home_of(value):
+                    return value
+                return layout.stored_like(_torch.local_tensor(value), self)
+            value = unsharding.unshard(value, layout.home_of(value) or home)
         elif not is_derived(value):
             layout.require_same([value], home)
         part = layout.own_part(value.detach(), self, home)
@@ -286,7 +197,7 @@ class Sharded(_Stored, DTensor):
         local = _torch.local_tensor(self)
         return (local.data_ptr() or id(local)) | _NO_ADDRESS
 
-    def storage(self) -> Any:
+    def storage(self) -> NoReturn:
         home = layout.home_of(self)
         raise UsageError(
             f"{home.name if home else 'This tensor'} is sharded, so no rank has its memory. To "
@@ -294,12 +205,12 @@ class Sharded(_Stored, DTensor):
         )
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
-        """torch shows this one to no `__torch_function__`."""
+        """torch does not pass this method to `__torch_function__`."""
         if home := layout.home_of(self):
-            _refuse_new_layout("set_", home)
+            refuse_new_layout("set_", home)
         return super().set_(*args, **kwargs)
 
-    def share_memory_(self) -> Any:
+    def share_memory_(self) -> "Sharded":
         _torch.local_tensor(self).share_memory_()
         return self
 
@@ -315,12 +226,10 @@ class Sharded(_Stored, DTensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """What autograd computes, such as a sum of two gradients, must be one of us too."""
+        """What autograd computes, such as a sum of two gradients, must have this class too."""
         home = next(filter(None, map(layout.home_of, tensors_in(args))), None)
         # In torch 2.9 a view must have its base's class, and DTensor makes only its own.
-        bases: list[Any] = [
-            base for base in tensors_in(args) if op.is_view and type(base) is Sharded
-        ]
+        bases: list[Tensor] = [t for t in tensors_in(args) if op.is_view and type(t) is Sharded]
         try:
             for base in bases:
                 base.__class__ = DTensor
@@ -330,7 +239,7 @@ class Sharded(_Stored, DTensor):
                 raise
             raise UsageError(
                 f"{op} got a sharded tensor made from {home.name} by a way that hides it, as "
-                "torch.func's transforms do. Pass whole tensors, from full_state_dict(model)."
+                "torch.func's transforms do. Pass unsharded tensors, from full_state_dict(model)."
             ) from error
         finally:
             for base in bases:
@@ -345,7 +254,7 @@ class Sharded(_Stored, DTensor):
 
 
 class Replicated(_Stored):
-    """A tensor that the wrap policy leaves whole on every rank, and that is no DTensor."""
+    """A tensor that the wrap policy leaves replicated, and that is no DTensor."""
 
     @property
     def _local_tensor(self) -> Tensor:
@@ -363,7 +272,7 @@ def as_parameter(stored: Tensor, requires_grad: bool) -> nn.Parameter:
     return parameter
 
 
-def own_attributes(tensor: Tensor) -> dict[str, Any]:
+def own_attributes(tensor: Tensor) -> dict[str, object]:
     """Those that the user, or a library of theirs, has put on the tensor."""
     return {
         key: value
@@ -373,6 +282,7 @@ def own_attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def packed(value: Tensor, home: Home) -> Tensor:
+    """A quantised `value` as the bytes that the parameter stores."""
     assert home.encoding is not None
     if not home.encoding.fits(value):
         raise UsageError(
@@ -382,23 +292,23 @@ def packed(value: Tensor, home: Home) -> Tensor:
     return home.encoding.pack(value)
 
 
-def _whole_arguments(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A custom autograd function hides its arguments from `__torch_function__`."""
+def _unsharded_arguments(arguments: tuple[object, ...]) -> tuple[object, ...]:
+    """Gather for a custom autograd function, which hides its arguments from `__torch_function__`."""
 
-    def whole(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, _Stored) or _is_being_compiled():
+    def unsharded(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, _Stored) or is_being_compiled():
             return tensor
-        substitute = _substitute(tensor)
+        substitute = substitute_for(tensor)
         if substitute is not None:
             return substitute
         with _torch.plainly():
             home: Home = getattr(tensor, HOME)
-            values = unsharding.whole(tensor, home)
+            values = unsharding.unshard(tensor, home)
             return home.encoding.unpack(values) if home.encoding else values
 
     if any(isinstance(argument, _Stored) for argument in arguments):
-        return tuple(replaced(argument, whole) for argument in arguments)
+        return tuple(replaced(argument, unsharded) for argument in arguments)
     return arguments
 
 
-_torch.convert_custom_function_arguments(_whole_arguments)
+_torch.convert_custom_function_arguments(_unsharded_arguments)

@@ -1,13 +1,16 @@
-"""Where a stored tensor's values lie, and moving between its shards and the whole of it."""
+"""Where a stored tensor's values lie, and conversions between its shards and the unsharded tensor.
+
+A "stored" tensor is a parameter, a gradient, or any tensor that is laid out as one.
+"""
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from shardweave import _torch
 from shardweave.comm import collectives
@@ -23,7 +26,7 @@ _SAME_WITHIN = 1e-3
 
 
 class Home(NamedTuple):
-    """What every tensor made from a parameter inherits from it."""
+    """The parameter that a tensor was made from. Calls on a tensor that has one are routed."""
 
     mesh: ParallelMesh
     name: str
@@ -34,62 +37,66 @@ class Home(NamedTuple):
 class Owner(Protocol):
     """What the model knows of a parameter, which the tensor alone does not."""
 
+    @property
+    def tensor(self) -> Tensor:
+        """The parameter object itself."""
+
     def substitute(self) -> Tensor | None:
         """What stands for the parameter while the model computes or is captured, or else None."""
 
-    def read_apart(self) -> Tensor:
-        """The whole parameter, outside any module's call. Its gradient is reduced as any other."""
+    def read_unsharded(self) -> Tensor:
+        """Gather the parameter outside any module's call. Its gradient is reduced as any other."""
 
     @property
     def is_managed(self) -> bool:
-        """Whether all its gradients must come through `read_apart`."""
+        """Whether all its gradients must come through `read_unsharded`."""
 
     @property
     def is_pinned(self) -> bool:
-        """Whether ranks hold it whole, and so may read it without each other."""
+        """Whether `unsharded()` keeps it gathered, so that a rank may read it without the others."""
 
     def settle_gradient(self, keep: bool) -> None:
-        """Reduce into `.grad`, or drop, what `no_sync` has held back."""
+        """Reduce into `.grad`, or drop, what `no_sync` has left unreduced."""
 
-    def resize(self, whole: Tensor) -> None:
+    def resize(self, unsharded: Tensor) -> None:
         """Take values of another shape."""
 
 
-def home_of(item: Any) -> Home | None:
+def home_of(item: object) -> Home | None:
     return getattr(item, HOME, None) if isinstance(item, Tensor) else None
 
 
 def split_of(tensor: Tensor) -> Split | None:
-    """None for a tensor that every rank holds whole."""
+    """None for a tensor that is replicated."""
     if isinstance(tensor, DTensor):
-        placement: Any
         for axis, placement in enumerate(tensor.placements):
-            if placement.is_shard():
+            if isinstance(placement, Shard):
                 return Split(tuple(tensor.shape), placement.dim, tensor.device_mesh.size(axis))
     return None
 
 
 @contextlib.contextmanager
-def aside() -> Iterator[None]:
+def outside_autograd() -> Iterator[None]:
     """Keep communication out of sight of autograd and of the user's dispatch modes."""
     with torch.inference_mode(False), torch.no_grad(), _torch.without_dispatch_modes():
         yield
 
 
 def gathered(tensor: Tensor, home: Home) -> Tensor:
-    """The whole tensor. It is a copy only if the tensor is split."""
-    with aside():
+    """The unsharded tensor. It is a copy only if the tensor is split."""
+    with outside_autograd():
         local, split = _torch.local_tensor(tensor).detach(), split_of(tensor)
         if split is None:
             return local
-        (whole,) = collectives.gather(
+        (unsharded,) = collectives.gather(
             home.mesh.shards,
             [local.to(home.mesh.device)],
             [split],
             [local.dtype],
             f"reading {home.name}",
         ).wait()
-        return _torch.data_of(whole.to(local.device))  # To autograd, no view of the bucket.
+        # Through `.data`, so that autograd does not take it for a view of the bucket.
+        return _torch.data_of(unsharded.to(local.device))
 
 
 def gathered_if_stored(tensor: Tensor) -> Tensor:
@@ -101,12 +108,12 @@ def gathered_if_stored(tensor: Tensor) -> Tensor:
         return _torch.plain_alias(gathered(tensor, home))
 
 
-def own_part(whole: Tensor, like: Tensor, home: Home) -> Tensor:
-    """What this rank would store of `whole`, or of a tensor that broadcasts to `like`."""
+def own_part(unsharded: Tensor, like: Tensor, home: Home) -> Tensor:
+    """What this rank would store of `unsharded`, or of a tensor that broadcasts to `like`."""
     split = split_of(like)
     if split is None:
-        return whole
-    return split.part(whole.expand(split.shape), home.mesh.coordinate["shard"])
+        return unsharded
+    return split.part(unsharded.expand(split.shape), home.mesh.coordinate["shard"])
 
 
 def stored_like(local: Tensor, like: Tensor) -> Tensor:
@@ -117,13 +124,13 @@ def stored_like(local: Tensor, like: Tensor) -> Tensor:
     return stored
 
 
-def from_first_rank(whole: Tensor, home: Home) -> None:
+def from_first_rank(unsharded: Tensor, home: Home) -> None:
     """Give every data rank the first one's values, since ranks may be seeded apart."""
-    with aside():
-        sent = whole.to(home.mesh.device).contiguous()
+    with outside_autograd():
+        sent = unsharded.to(home.mesh.device).contiguous()
         home.mesh.data.broadcast(sent, 0, f"editing {home.name}").wait()
-        if sent is not whole:
-            whole.copy_(sent)
+        if sent is not unsharded:
+            unsharded.copy_(sent)
 
 
 def require_same(values: Sequence[Tensor], home: Home) -> None:
@@ -135,28 +142,36 @@ def require_same(values: Sequence[Tensor], home: Home) -> None:
         )
 
 
+class _Projection(NamedTuple):
+    """A weighted sum of some values, and their norm, to which its tolerance is relative."""
+
+    total: float
+    scale: float
+
+
 def are_same(values: Sequence[Tensor], mesh: ParallelMesh, label: str) -> bool:
     """Whether all data ranks have these values."""
     if mesh.data.size == 1:
         return True
-    with aside():
+    with outside_autograd():
         own = [figure for value in values for figure in _fingerprint(value)]
-    first, *others = mesh.data.fold([own], union, label)
+    distinct = mesh.data.fold([own], union, label)
+    first, *others = ([_Projection(*fields) for fields in each] for each in distinct)
     return all(_are_close(first, other) for other in others)
 
 
-def _fingerprint(value: Tensor) -> list[tuple[float, float]]:
-    """Sums of the values under weights that depend on their places, each with its scale."""
+def _fingerprint(value: Tensor) -> list[_Projection]:
+    """The weights depend on the position, so that a permutation changes the result."""
     figures = []
     flat = value.detach().flatten()
     for part in (flat.abs() if flat.is_complex() else flat).split(2**22):
         finite = part.float().nan_to_num(1.0, 2.0, -2.0)
         weights = torch.arange(1, len(part) + 1, device=part.device).sin()
-        figures.append((float(finite @ weights), float(finite.norm())))
+        figures.append(_Projection(float(finite @ weights), float(finite.norm())))
     return figures
 
 
-def _are_close(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> bool:
+def _are_close(ours: Sequence[_Projection], theirs: Sequence[_Projection]) -> bool:
     return len(ours) == len(theirs) and all(
-        math.isclose(a, b, abs_tol=_SAME_WITHIN * scale) for (a, scale), (b, _) in zip(ours, theirs)
+        math.isclose(a.total, b.total, abs_tol=_SAME_WITHIN * a.scale) for a, b in zip(ours, theirs)
     )

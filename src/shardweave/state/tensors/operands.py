@@ -11,9 +11,11 @@ from torch.distributed.tensor import DTensor
 from shardweave import _torch
 from shardweave.state.tensors.layout import HOME, Home, Owner, home_of
 
+TorchFunction = Callable[..., Any]
+
 IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod", "iand", "ior"}
 # By `id`, because `Module.to` swaps a parameter's attributes away but keeps the object.
-owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
 
 
 def owner_of(tensor: Tensor) -> Owner | None:
@@ -22,8 +24,8 @@ def owner_of(tensor: Tensor) -> Owner | None:
     return owner if owner is not None and owner.tensor is tensor else None
 
 
-def is_derived(item: Any) -> bool:
-    """Whether it is whole and was computed from stored tensors alone, so is equal on all ranks."""
+def is_derived(item: object) -> bool:
+    """Whether it is an unsharded result of stored tensors alone, and so is equal on all ranks."""
     return getattr(type(item), "is_derived", False)
 
 
@@ -32,7 +34,7 @@ def plain(tensor: Tensor) -> Tensor:
     return _torch.plain_alias(tensor) if is_derived(tensor) else tensor
 
 
-def tensors_in(item: Any) -> Iterator[Tensor]:
+def tensors_in(item: object) -> Iterator[Tensor]:
     if isinstance(item, Tensor):
         yield item
     elif isinstance(item, list | tuple):
@@ -43,7 +45,8 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
                 yield from tensors_in(each)
 
 
-def replaced(item: Any, replace: Callable[[Tensor], Any]) -> Any:
+def replaced(item: Any, replace: Callable[[Tensor], object]) -> Any:
+    """`item`, with each tensor in it, or in its nested lists and tuples, replaced."""
     if isinstance(item, Tensor):
         return replace(item)
     if type(item) in (list, tuple):
@@ -52,20 +55,28 @@ def replaced(item: Any, replace: Callable[[Tensor], Any]) -> Any:
 
 
 class Call:
-    """At least one of its tensors has a `Home`."""
+    """A torch function and its arguments, of which at least one tensor has a `Home`.
+
+    Each tensor is of one of three kinds: stored (`is_stored`), derived from stored ones alone
+    (`is_derived`), or `foreign`.
+    """
 
     def __init__(
-        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], whole_type: type
+        self,
+        function: TorchFunction,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        derived_type: type[Tensor],
     ) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.name = name_of(function)
         self.tensors = list(tensors_in([*args, *kwargs.values()]))
         self.stored = list(filter(self.is_stored, self.tensors))
         self.home: Home = next(filter(None, map(home_of, [*self.stored, *self.tensors])))
-        self._whole_type = whole_type
+        self._derived_type = derived_type
 
     @staticmethod
-    def is_stored(item: Any) -> bool:
+    def is_stored(item: object) -> bool:
         """Whether it is a parameter, a gradient or a tensor laid out as those are."""
         return isinstance(item, DTensor) or (home_of(item) is not None and not is_derived(item))
 
@@ -96,6 +107,7 @@ class Call:
 
     @property
     def is_tracked(self) -> bool:
+        """Whether autograd will record the call."""
         if self.name == "detach" or self.name.endswith("_like") or not torch.is_grad_enabled():
             return False
         return any(tensor.requires_grad for tensor in self.tensors)
@@ -105,13 +117,14 @@ class Call:
         """The tensors that come from elsewhere, and so may differ between ranks."""
         return [t for t in self.tensors if not self.is_stored(t) and not is_derived(t)]
 
-    def with_tensors(self, replace: Callable[[Tensor], Any]) -> Any:
+    def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> object:
+        """Make the call, with each tensor replaced."""
         kwargs = {key: replaced(value, replace) for key, value in self.kwargs.items()}
         return self.function(*replaced(tuple(self.args), replace), **kwargs)
 
     def derived(self, result: Tensor) -> Tensor:
         """Mark a new plain tensor as computed from stored ones alone."""
-        result.__class__ = self._whole_type
+        result.__class__ = self._derived_type
         setattr(result, HOME, self.home._replace(encoding=None))
         return result
 

@@ -22,24 +22,26 @@ def is_composite(tensor: Tensor) -> bool:
 class Encoding:
     """How to build one such tensor from its plain ones. A plain tensor has no `members`."""
 
-    kind: Any
+    kind: Any  # The class. torch has no type for those that can be flattened.
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
     members: dict[str, "Encoding"]
-    context: Any = None
+    context: object = None
 
     @classmethod
-    def of(cls, tensor: Any) -> "Encoding":
-        layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
+    def of(cls, tensor: Tensor) -> "Encoding":
+        shape, stride, dtype = tuple(tensor.shape), tensor.stride(), tensor.dtype
         if not is_composite(tensor):
-            return cls(Tensor, *layout, {})
-        names, context = tensor.__tensor_flatten__()
+            return cls(Tensor, shape, stride, dtype, {})
+        names, context = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
         members = {name: cls.of(getattr(tensor, name)) for name in names}
-        return cls(type(tensor), *layout, members, context)
+        return cls(type(tensor), shape, stride, dtype, members, context)
 
     def _leaves(self) -> list["Encoding"]:
-        return [leaf for member in self.members.values() for leaf in member._leaves()] or [self]
+        if not self.members:
+            return [self]
+        return [leaf for member in self.members.values() for leaf in member._leaves()]
 
     @functools.cached_property
     def row(self) -> Row:
@@ -47,11 +49,11 @@ class Encoding:
         return Row([leaf.shape for leaf in leaves], [leaf.dtype for leaf in leaves])
 
     def fits(self, tensor: Tensor) -> bool:
-        def outline(encoding: Encoding) -> list[Any]:
-            leaves = [(leaf.shape, leaf.dtype) for leaf in encoding._leaves()]
-            return [encoding.kind, encoding.shape, leaves]
-
-        return outline(self) == outline(Encoding.of(tensor))
+        """Whether `tensor` is quantised in the same way, so that it packs into the same row."""
+        other = Encoding.of(tensor)
+        ours = [(leaf.shape, leaf.dtype) for leaf in self._leaves()]
+        theirs = [(leaf.shape, leaf.dtype) for leaf in other._leaves()]
+        return self.kind == other.kind and self.shape == other.shape and ours == theirs
 
     def pack(self, tensor: Tensor) -> Tensor:
         data = self.row.allocate(tensor.device).zero_()
@@ -59,12 +61,13 @@ class Encoding:
         return data
 
     def _plain_tensors(self, tensor: Tensor) -> list[Tensor]:
-        found = [
+        if not self.members:
+            return [tensor.detach()]
+        return [
             plain
             for name, member in self.members.items()
             for plain in member._plain_tensors(getattr(tensor, name))
         ]
-        return found or [tensor.detach()]
 
     def unpack(self, data: Tensor) -> Tensor:
         """The result is made of views of `data`."""

@@ -17,6 +17,7 @@ from shardweave.state.tensors.layout import Home
 from shardweave.state.tensors.operands import IN_PLACE_OPERATORS, Call, is_derived
 
 _COPIES = {"detach", "clone", "contiguous", "to", "cpu", "cuda"}
+# Pointwise, although torch does not tag them so.
 _UNTAGGED = {
     *_COPIES,
     *("copy", "zero", "fill", "float", "double", "half", "bfloat16", "bool", "int", "long"),
@@ -24,6 +25,7 @@ _UNTAGGED = {
     *("fused_adam", "fused_adamw", "fused_sgd", "fused_adagrad"),
     *("truediv", "rdiv", "rpow", "and", "or", "xor", "invert"),
 }
+# Tagged as pointwise in some overload, but not safe to run on shards.
 _MISTAGGED = {"max", "min", "equal", "rrelu", "frexp"}
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
 
@@ -41,13 +43,14 @@ def is_pointwise(name: str) -> bool:
 
 
 def are_alike(tensor: Tensor, like: Tensor) -> bool:
+    """Whether they have the same shape and placements."""
     return tensor.shape == like.shape and (
         getattr(tensor, "placements", None) == getattr(like, "placements", None)
     )
 
 
 def stays_sharded(call: Call) -> bool:
-    """Whether it makes new tensors, value by value, from tensors that are all laid out alike."""
+    """Whether it makes new tensors, elementwise, from tensors that are all laid out alike."""
     first, *others = call.tensors
     return (
         is_pointwise(call.name)
@@ -57,8 +60,8 @@ def stays_sharded(call: Call) -> bool:
     )
 
 
-def run(call: Call) -> Any:
-    """The result of a call that needs no gradient, or NotImplemented if it needs whole tensors."""
+def run(call: Call) -> object:
+    """The result of a call that needs no gradient, or NotImplemented if it needs a gather."""
     if call.home.encoding:
         return _copy_bytes(call)
     if call.name in _NORMS:
@@ -68,7 +71,7 @@ def run(call: Call) -> Any:
     return _pointwise(call)
 
 
-def _copy_bytes(call: Call) -> Any:
+def _copy_bytes(call: Call) -> object:
     """The bytes of a quantised tensor may be moved, but are no numbers to compute with."""
     if call.name in _COPIES or (call.name == "copy_" and _are_bytes(*call.args[:2])):
         result = _pointwise(call)
@@ -85,25 +88,27 @@ def _pointwise(call: Call) -> Any:
     """Lists of tensors, as `_foreach` functions take, are matched by position."""
     target = call.target
     is_listed = bool(call.args) and isinstance(call.args[0], list | tuple)
-    like = target if target is not None else call.args[0] if is_listed else call.stored[0]
+    like = target  # The tensor, or the list of them, whose layout the result takes.
+    if like is None:
+        like = call.args[0] if is_listed else call.stored[0]
     likes = list(like) if is_listed else [like]
     sliced: list[Tensor] = []
 
-    def local(item: Any, like: Tensor) -> Any:
+    def local(item: object, like: Tensor) -> object:
         if not isinstance(item, Tensor):
             return item
         if call.is_stored(item) and (not item.dim() or are_alike(item, like)):
             return _torch.local_tensor(item)
         if not item.dim() or not (call.is_stored(item) or call.is_stored(like)):
             return item
-        # An operand from elsewhere may differ by rank, so a new result must be whole.
+        # An operand from elsewhere may differ by rank, so a new result must be unsharded.
         if target is None or layout.split_of(item) or not call.is_stored(like):
-            raise _NeedsWhole
+            raise _NeedsGather
         if not is_derived(item) and not call.is_stored(item):
             sliced.append(item)
         return layout.own_part(_torch.local_tensor(item), like, call.home)
 
-    def locals_of(argument: Any) -> Any:
+    def locals_of(argument: object) -> Any:
         if is_listed and isinstance(argument, list | tuple):
             return list(map(local, argument, likes))
         # A `_foreach` function may take one number for each of its tensors, in a tensor.
@@ -112,12 +117,12 @@ def _pointwise(call: Call) -> Any:
     try:
         args = list(map(locals_of, call.args))
         kwargs = {key: locals_of(value) for key, value in call.kwargs.items()}
-    except _NeedsWhole:
+    except _NeedsGather:
         return NotImplemented
     layout.require_same(sliced, call.home)
     result = call.function(*args, **kwargs)
     if target is not None:
-        # Autograd watches the wrappers. Fused optimizers mark not even the shards as edited.
+        # Autograd checks the wrappers' versions, and fused optimizers do not bump even the shards'.
         torch.autograd.graph.increment_version([*likes, *(args[0] if is_listed else ())])
         return None if result is None else target
     if is_listed:
@@ -130,11 +135,11 @@ def _pointwise(call: Call) -> Any:
     return like if args and result is args[0] else layout.stored_like(result, like)
 
 
-class _NeedsWhole(Exception):
-    pass
+class _NeedsGather(Exception):
+    """An operand cannot be matched with this rank's shard."""
 
 
-def _norms(call: Call) -> Any:
+def _norms(call: Call) -> object:
     """The norm of a tensor is the norm of its shards' norms, so only those are gathered."""
     order = _order_of_full_norm(call.name, call.args[1:], call.kwargs)
     if order is None or call.is_pinned:
@@ -176,7 +181,7 @@ def _order_of_full_norm(name: str, args: Sequence[Any], kwargs: Mapping[str, Any
 def _from_every_shard(row: Tensor, home: Home) -> Tensor:
     shards = home.mesh.shards
     split = Split((shards.size, len(row)), 0, shards.size)
-    with layout.aside():
+    with layout.outside_autograd():
         (rows,) = collectives.gather(
             shards, [row[None].to(shards.device)], [split], [row.dtype], f"the norm of {home.name}"
         ).wait()

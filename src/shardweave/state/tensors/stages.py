@@ -16,10 +16,12 @@ _HOST_READS = {"item", "tolist", "__float__"}
 
 
 def watch(call: Call) -> None:
+    """Count reads to the host, and refuse calls that assume that this rank has every stage."""
     global numbers_read
     if call.home.mesh.layout.pipeline == 1:
         return
-    numbers_read += call.name in _HOST_READS
+    if call.name in _HOST_READS:
+        numbers_read += 1
     if "norm" in call.name and _torch.is_called_from(torch.nn.utils.clip_grad_norm_):
         raise UsageError(
             "In a pipeline, torch's clip_grad_norm_ would see only this rank's stages. Call "
@@ -33,8 +35,9 @@ def watch(call: Call) -> None:
     is_copied_out = any(tensor.dim() for tensor in call.foreign)
     if is_copied_out and _torch.is_called_from(AveragedModel.update_parameters):
         raise UsageError(
-            "In a pipeline, an AveragedModel of the whole model would be paired with only this "
-            "rank's parameters. Make it after parallelize(), or average full_state_dict(model)."
+            "In a pipeline, an AveragedModel of the unsharded model would be paired with only "
+            "this rank's parameters. Make it after parallelize(), or average "
+            "full_state_dict(model)."
         )
 
 

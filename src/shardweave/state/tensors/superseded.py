@@ -1,4 +1,4 @@
-"""A parameter that joined a sharded model later, and stands for its shard from then on."""
+"""What becomes of a parameter that is added to a model after sharding, once its shard replaces it."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ _SUCCESSOR = "_shardweave_successor"
 
 
 class Superseded(Tensor):
-    """An optimizer may hold it already, and Python cannot turn it into a DTensor."""
+    """An emptied parameter that forwards every use to its successor, the shard.
+
+    An optimizer may hold it already, and Python cannot turn it into a DTensor in place.
+    """
 
     @classmethod
     def __torch_function__(
@@ -24,12 +27,12 @@ class Superseded(Tensor):
     def __hash__(self) -> int:
         return id(self)
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         if name in ("grad", "data", "full_tensor", "to_local"):
             return getattr(successor_of(self), name)
         return super().__getattribute__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(successor_of(self), name, value)
 
 
