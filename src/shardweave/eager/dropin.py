@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from os import PathLike
-from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,12 +20,13 @@ from shardweave.wrap.precision import Precision
 def shard_in_place(
     model: nn.Module,
     device_mesh: DeviceMesh,
-    wrap: Any,
+    wrap: object,
     precision: Precision | None,
     reshard_after_forward: bool,
     weights: str | PathLike[str] | None = None,
     leave: frozenset[str] = frozenset(),
 ) -> None:
+    """`shard` on a `DeviceMesh`. The modules named in `leave` are another library's to shard."""
     mesh = ParallelMesh.of(device_mesh)
     occasion = "sharding a model"
     with mesh.control.together(occasion):
@@ -66,7 +66,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unsharded(model: nn.Module) -> Iterator[None]:
-    """Hold every weight whole. All ranks enter; inside, each may run forward as often as it likes."""
+    """Keep every weight gathered. All ranks enter; inside, each may run forward any number of times."""
     engines = [engine for engine in _engines(model) if not engine.pinned]
     try:
         for engine in engines:

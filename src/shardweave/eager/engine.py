@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +18,16 @@ from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Sharding, Unit
 from shardweave.state.tensors import layout
 
-_PREFETCH = 2
+_PREFETCH = 2  # Units that are gathered ahead of their use.
+
+# A gather: its unit, and whether backward asked for it. A bare tuple, as every gather makes one.
+_Demand = tuple[Unit, bool]
 
 
 class _Pinned(NamedTuple):
-    wholes: list[Tensor]
+    """A unit that `unsharded()` keeps gathered."""
+
+    tensors: list[Tensor]
     states: list[_torch.TensorState]  # Of the shards that they were gathered from.
 
 
@@ -31,7 +36,12 @@ def _states(unit: Unit) -> list[_torch.TensorState]:
 
 
 class Engine:
-    """Knows whether its model is computing, and what has been gathered for that."""
+    """Owns what is gathered for one model that runs eagerly, and its prefetches in flight.
+
+    A pass is an outermost call of one of the model's modules. A unit has a lease from its first
+    read until its modules have returned, and no lease is open between passes. The gathers of a pass
+    and of its backward are recorded, and the next such pass prefetches in that order.
+    """
 
     def __init__(self, sharding: Sharding) -> None:
         self.sharding, self.mesh = sharding, sharding.mesh
@@ -41,12 +51,12 @@ class Engine:
         self._depth = 0
         self._leases: dict[Unit, Lease] = {}
         self._prefetched: dict[Unit, Pending[list[Tensor]]] = {}
-        # Each pass's gathers, in order, with whether backward asked; and those of earlier passes.
-        self._demands: list[tuple[Unit, bool]] = []
-        self._expected: list[tuple[Unit, bool]] = []
-        self._observed: dict[tuple[str | None, bool], list[tuple[Unit, bool]]] = {}
+        self._demands: list[_Demand] = []  # Of this pass, in order.
+        self._expected: list[_Demand] = []  # Of the last pass like it.
+        # The latest pass's, by its module and by whether gradients were enabled.
+        self._observed: dict[tuple[str | None, bool], list[_Demand]] = {}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Engine":
         """A copy of the model starts with nothing gathered and nothing in flight."""
         fresh = memo[id(self)] = Engine(self.sharding)
         fresh.sharding = fresh.reductions.sharding = copy.deepcopy(self.sharding, memo)
@@ -80,8 +90,8 @@ class Engine:
             self._prefetch(backward=True)
 
     def _match(self) -> None:
-        """Compare labels with the other ranks, which may need what this one fetched in vain."""
-        if not self.mesh.everyone.native:  # Tags have compared them already.
+        """Check that all ranks have started the same collectives, unused prefetches included."""
+        if not self.mesh.everyone.native:  # Each message's tag has checked it already.
             return
         with layout.outside_autograd():
             for started in self._prefetched.values():
@@ -109,13 +119,14 @@ class Engine:
             self._prefetched.popitem()[1].wait()
 
     def start_over(self) -> None:
-        """The model has new units."""
+        """Forget the recorded order of gathers, because the model has new units."""
         self.settle()
         self._demands, self._expected, self._observed = [], [], {}
         if self.pinned:
             self.pin()
 
     def pin(self) -> None:
+        """Gather every unit, and keep it until `pinned` is emptied."""
         self.settle()
         self.pinned = {}
         for unit in self.sharding.units:
@@ -123,12 +134,15 @@ class Engine:
         self.mesh.match()
 
     def _release(self, module: str, keep_edits: bool) -> None:
+        """`module` has returned. Close the leases that waited only for it."""
         for lease in self._leases.values():
             lease.awaited -= {module}
         done = [lease for lease in self._leases.values() if not lease.awaited or not self._depth]
-        # Backward begins with what forward ended with.
-        upcoming = self._expected[len(self._demands) : len(self._demands) + 1]
-        is_last = module == "" or (self._depth > 0 and bool(upcoming) and upcoming[0][1])
+        # Backward begins with the units that forward ended with, so those are not freed.
+        is_last = module == ""
+        if not is_last and self._depth > 0 and len(self._demands) < len(self._expected):
+            _, is_backward_next = self._expected[len(self._demands)]
+            is_last = is_backward_next
         with contextlib.ExitStack() as stack:
             for lease in done:
                 del self._leases[lease.unit]
@@ -154,13 +168,14 @@ class Engine:
             )
 
     def substitute(self, parameter: Parameter) -> Tensor | None:
+        """Capture's fake tensor, the gathered weight while the model computes, or else None."""
         if not self.sharding.stored:
             module, attribute = parameter.slots[0]
             stand_in: Tensor = _torch.parameter_slots(module)[attribute]
             return None if stand_in is parameter.tensor else stand_in
         self.refuse_capture()
         place = self.sharding.places.get(parameter)
-        return self.read(*place) if self._depth and place else None
+        return self.read(place.unit, place.position) if self._depth and place else None
 
     def refuse_capture(self) -> None:
         if _torch.is_capturing():
@@ -172,13 +187,14 @@ class Engine:
 
     def read_unsharded(self, parameter: Parameter) -> Tensor:
         place = self.sharding.places.get(parameter)
-        if place and place[0] in self.pinned:
-            whole = self.fetch(place[0])[place[1]].to(parameter.dtype).detach()
+        if place and place.unit in self.pinned:
+            unsharded = self.fetch(place.unit)[place.position].to(parameter.dtype).detach()
         else:
-            whole = layout.gathered(parameter.tensor, getattr(parameter.tensor, layout.HOME))
+            unsharded = layout.gathered(parameter.tensor, getattr(parameter.tensor, layout.HOME))
         if not (torch.is_grad_enabled() and parameter.is_trained):
-            return whole
-        return Lease(self, Unit(parameter.name, (), (parameter,), False), [whole]).tracked(0)
+            return unsharded
+        alone = Unit(parameter.name, (), (parameter,), reshard=False)
+        return Lease(self, alone, [unsharded]).tracked(0)
 
     def _start_gather(self, unit: Unit) -> Pending[list[Tensor]]:
         if _torch.in_backward():
@@ -187,11 +203,12 @@ class Engine:
             return transfer.gather(self.mesh, unit.parameters, f"gather {unit.name}")
 
     def fetch(self, unit: Unit) -> list[Tensor]:
+        """The unit's parameters, gathered. It also starts to gather the units expected next."""
         if unit in self.pinned:
             if self.pinned[unit].states != _states(unit):  # All ranks have edited it.
                 with layout.outside_autograd():
                     self.pinned[unit] = _Pinned(self._start_gather(unit).wait(), _states(unit))
-            return self.pinned[unit].wholes
+            return self.pinned[unit].tensors
         started = self._prefetched.pop(unit, None) or self._start_gather(unit)
         self._demands.append((unit, _torch.in_backward()))
         self._prefetch(_torch.in_backward())
@@ -199,6 +216,7 @@ class Engine:
             return started.wait()
 
     def _prefetch(self, backward: bool) -> None:
+        """Start the next gathers, if the latest one was the one expected at this point."""
         count = len(self._demands)
         if self._demands[-1:] == self._expected[count - 1 : count]:
             for unit, in_backward in self._expected[count : count + _PREFETCH]:

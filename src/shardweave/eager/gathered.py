@@ -1,6 +1,7 @@
-"""What a module sees of its parameter while it computes: a whole copy that passes edits on."""
+"""What a module sees of its parameter while it computes: an unsharded copy, whose edits are kept."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -15,17 +16,19 @@ from shardweave.state.tensors import layout
 
 
 class Gathered(Tensor):
-    """A plain tensor to torch's operators, and the parameter to whoever asks about its gradient."""
+    """A plain tensor to torch's operators. Its `grad`, hooks and `requires_grad_` are the parameter's."""
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
     _stands_for: Parameter
-    _aliases: list[Tensor]  # What `.data` has given out. Each counts its edits for itself.
+    _aliases: list[Tensor]  # What `.data` has returned. Each has a version counter of its own.
 
     @staticmethod
-    def of(whole: Tensor, parameter: Parameter, aliases: list[Tensor]) -> Tensor:
-        vars(whole).update(parameter.attributes_for(whole), _stands_for=parameter, _aliases=aliases)
-        whole.__class__ = Gathered
-        return whole
+    def of(unsharded: Tensor, parameter: Parameter, aliases: list[Tensor]) -> Tensor:
+        vars(unsharded).update(
+            parameter.attributes_for(unsharded), _stands_for=parameter, _aliases=aliases
+        )
+        unsharded.__class__ = Gathered
+        return unsharded
 
     @property
     def data(self) -> Tensor:
@@ -49,7 +52,7 @@ class Gathered(Tensor):
     def grad(self, value: Tensor | None) -> None:
         self._stands_for.tensor.grad = value
 
-    def requires_grad_(self, mode: bool = True) -> Any:
+    def requires_grad_(self, mode: bool = True) -> Tensor | None:  # type: ignore[override]
         self._stands_for.tensor.requires_grad_(mode)
         return self._stands_for.substitute() if self._stands_for.engine.is_computing else self
 
@@ -59,20 +62,20 @@ class Gathered(Tensor):
         else:
             super().__setattr__(name, value)
 
-    def register_hook(self, hook: Any) -> Any:
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> object:
         return self._stands_for.tensor.register_hook(hook)
 
-    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> object:
         return self._stands_for.tensor.register_post_accumulate_grad_hook(hook)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.detach().clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.detach().__reduce_ex__(protocol)
 
 
-def keep_edit(parameter: Parameter, whole: Tensor, mesh: ParallelMesh) -> None:
+def keep_edit(parameter: Parameter, unsharded: Tensor, mesh: ParallelMesh) -> None:
     """Store what ranks have changed in their copies. Each may have changed other values."""
     if parameter.compute_dtype != parameter.dtype:
         raise UsageError(
@@ -81,14 +84,15 @@ def keep_edit(parameter: Parameter, whole: Tensor, mesh: ParallelMesh) -> None:
         )
     with layout.outside_autograd():
         if parameter.split is None:  # No copy was made, so the old values are gone.
-            layout.require_same([whole], getattr(parameter.tensor, layout.HOME))
+            layout.require_same([unsharded], getattr(parameter.tensor, layout.HOME))
             return
-        values = _torch.data_of(whole)
+        values = _torch.data_of(unsharded)
         values.copy_(_merged(parameter, values, mesh))
         parameter.local.detach().copy_(parameter.own_part(values, mesh))
 
 
 def _merged(parameter: Parameter, edited: Tensor, mesh: ParallelMesh) -> Tensor:
+    """The old values with every rank's changes. Ranks that change one value must agree on it."""
     label = f"editing {parameter.name}"
     (old,) = transfer.gather(mesh, [parameter], label).wait()
     changed = edited != old

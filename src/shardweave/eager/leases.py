@@ -1,7 +1,8 @@
 """A unit, gathered for one use, and its place in autograd's graph.
 
-Freeing never invalidates a tensor. Autograd is handed a claim in place of each weight it saves,
-and the engine merely drops its references; a claim gathers again when backward presents it.
+Freeing never invalidates a tensor. Through saved-tensor hooks, autograd saves a reference to the
+lease in place of each gathered weight. So freeing only drops the lease's own references, and the
+unit is gathered again when backward unpacks one of its weights.
 """
 
 from collections import defaultdict
@@ -23,54 +24,60 @@ from shardweave.state.tensors.unsharding import Averaged
 if TYPE_CHECKING:
     from shardweave.eager.engine import Engine
 
-# The gathered weights that may be freed, by storage, and the quantised ones by `id`.
-_claimable: dict[int, tuple["Lease", int]] = {}
+# The lease and the index of each gathered weight that may be freed. The key is the weight's
+# storage or, if it is quantised, its `id`.
+_freeable: dict[int, tuple["Lease", int]] = {}
 
 
 class Lease:
-    """It lives for as long as autograd holds a claim on it."""
+    """Owns the gathered parameters of one unit, for one forward use and its backward.
 
-    def __init__(self, engine: "Engine", unit: Unit, wholes: list[Tensor] | None = None) -> None:
+    Between `open` and `close`, modules read from it and their edits are stored. After that it lives
+    for as long as autograd refers to it, and after `free` it gathers again when it is asked.
+    """
+
+    def __init__(self, engine: "Engine", unit: Unit, weights: list[Tensor] | None = None) -> None:
         self.engine, self.unit = engine, unit
-        self.awaited = set(unit.modules)
-        self._wholes = wholes
+        self.awaited = set(unit.modules)  # Those that have not returned yet.
+        self._weights = weights
         self._tracked: dict[int, Tensor] = {}
-        self._shown: dict[tuple[int, bool], Tensor] = {}
+        self._shown: dict[tuple[int, bool], Tensor] = {}  # By index, and whether it is tracked.
         self._aliases: dict[int, list[Tensor]] = defaultdict(list)
-        self._claims: list[int] = []
+        self._freeable_keys: list[int] = []
 
-    def wholes(self) -> list[Tensor]:
-        if self._wholes is None:
-            self._wholes = self.engine.fetch(self.unit)
-        return self._wholes
+    def weights(self) -> list[Tensor]:
+        if self._weights is None:
+            self._weights = self.engine.fetch(self.unit)
+        return self._weights
 
     def open(self) -> None:
-        self._versions = list(map(_torch.version, self.wholes()))
-        for index, whole in enumerate(self.wholes()):
-            if whole.numel():
-                self._offer(_torch.storage_key(whole), index)
+        self._versions = list(map(_torch.version, self.weights()))
+        for index, weight in enumerate(self.weights()):
+            if weight.numel():
+                self._mark_freeable(_torch.storage_key(weight), index)
 
-    def _offer(self, key: int, index: int) -> None:
+    def _mark_freeable(self, key: int, index: int) -> None:
         if self.unit.parameters[index].split and self.unit.reshard is not False:
-            _claimable[key] = self, index
-            self._claims.append(key)
+            _freeable[key] = self, index
+            self._freeable_keys.append(key)
 
     def read(self, index: int) -> Tensor:
-        """What the module sees."""
+        """A parameter of the unit, as its module sees it."""
         self._keep_edit(index)
         parameter = self.unit.parameters[index]
-        key = index, torch.is_grad_enabled() and parameter.is_trained
+        is_tracked = torch.is_grad_enabled() and parameter.is_trained
+        key = index, is_tracked
         if key not in self._shown:
             if parameter.encoding:
-                self._shown[key] = parameter.decoded(self.wholes()[index])
-                self._offer(id(self._shown[key]), index)
+                self._shown[key] = parameter.decoded(self.weights()[index])
+                self._mark_freeable(id(self._shown[key]), index)
             else:
-                whole = self.tracked(index) if key[1] else self.wholes()[index].detach()
-                self._shown[key] = Gathered.of(whole, parameter, self._aliases[index])
+                weight = self.tracked(index) if is_tracked else self.weights()[index].detach()
+                self._shown[key] = Gathered.of(weight, parameter, self._aliases[index])
         return self._shown[key]
 
     def tracked(self, index: int) -> Tensor:
-        """The whole weight, whose gradient is reduced together with the others of its unit."""
+        """The gathered weight, whose gradient is reduced together with the others of its unit."""
         if index not in self._tracked:
             parameters = self.unit.parameters
             trained = [
@@ -81,30 +88,33 @@ class Lease:
                 if use.synchronize:
                     token = _Deliver.apply(use, *(parameter.tensor for parameter in use.parameters))  # type: ignore[no-untyped-call]
                     _torch.run_last_in_backward(token.grad_fn)
-                else:  # No gradient arrives through autograd, so the parameters' hooks must not fire.
+                else:
+                    # No gradient arrives through autograd, so the parameters' hooks must not fire.
                     token = torch.empty(0, requires_grad=True, device=self.engine.mesh.device)
                 self._tracked.update(zip(trained, _Reduce.apply(use, trained, token)))  # type: ignore[no-untyped-call]
         return self._tracked[index]
 
     def _keep_edit(self, index: int) -> None:
-        whole, aliases = self.wholes()[index], self._aliases[index]
-        counted = _torch.version(whole) + sum(map(_torch.version, aliases))
+        """If a module has edited the gathered weight, carry that into the shard."""
+        weight, aliases = self.weights()[index], self._aliases[index]
+        counted = _torch.version(weight) + sum(map(_torch.version, aliases))
         if counted != self._versions[index]:
             self._versions[index] = counted
-            gathered.keep_edit(self.unit.parameters[index], whole, self.engine.mesh)
-            self._versions[index] = _torch.version(whole) + sum(map(_torch.version, aliases))
+            gathered.keep_edit(self.unit.parameters[index], weight, self.engine.mesh)
+            self._versions[index] = _torch.version(weight) + sum(map(_torch.version, aliases))
 
     def close(self, keep_edits: bool) -> None:
-        for key in self._claims:
-            _claimable.pop(key, None)
+        for key in self._freeable_keys:
+            _freeable.pop(key, None)
         try:
-            for index in sorted({index for index, _ in self._shown}) if keep_edits else ():
-                self._keep_edit(index)
+            if keep_edits:
+                for index in sorted({index for index, _ in self._shown}):
+                    self._keep_edit(index)
         finally:
             self._tracked, self._shown, self._aliases = {}, {}, defaultdict(list)
 
     def free(self) -> None:
-        self._wholes = None
+        self._weights = None
 
 
 class _Use:
@@ -118,13 +128,13 @@ class _Use:
 
 
 class _Reduce(torch.autograd.Function):
-    """Yields the whole weights. Its backward starts their reduction, and does not wait."""
+    """Yields the gathered weights. Its backward starts their reduction, and does not wait."""
 
     @staticmethod
     def forward(ctx: Any, use: _Use, indices: list[int], token: Tensor) -> tuple[Tensor, ...]:
         ctx.use = use
         ctx.set_materialize_grads(False)
-        return tuple(use.lease.wholes()[index].detach() for index in indices)
+        return tuple(use.lease.weights()[index].detach() for index in indices)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
@@ -167,31 +177,41 @@ class _Deliver(torch.autograd.Function):
         return None, *gradients
 
 
-class _Claim(NamedTuple):
+class _SavedWeight(NamedTuple):
+    """What autograd saves in place of a gathered weight, or of a view of one."""
+
     lease: Lease
     position: int
-    geometry: tuple[Any, ...] | None  # None for a quantised weight as a whole.
+    shape: torch.Size | None = None  # None for a quantised weight, which is decoded, not viewed.
+    stride: tuple[int, ...] = ()
+    offset: int | torch.SymInt = 0
 
 
-def pack(tensor: Tensor) -> Any:
+# Any other tensor, with its version. A bare tuple, as one is made for every saved activation.
+_SavedTensor = tuple[Tensor, int]
+
+
+def pack(tensor: Tensor) -> _SavedWeight | _SavedTensor:
     if type(tensor) in (Tensor, Gathered) and tensor.layout is torch.strided:
-        claimed = _claimable.get(_torch.storage_key(tensor))
-        if claimed and claimed[0].wholes()[claimed[1]].dtype == tensor.dtype:
-            return _Claim(*claimed, (tensor.shape, tensor.stride(), tensor.storage_offset()))
-    elif claimed := _claimable.get(id(tensor)):
-        return _Claim(*claimed, None)
+        if found := _freeable.get(_torch.storage_key(tensor)):
+            lease, index = found
+            if lease.weights()[index].dtype == tensor.dtype:
+                offset = tensor.storage_offset()
+                return _SavedWeight(lease, index, tensor.shape, tensor.stride(), offset)
+    elif found := _freeable.get(id(tensor)):
+        return _SavedWeight(*found)
     with _torch.plainly():
         return tensor.detach(), _torch.version(tensor)
 
 
-def unpack(packed: Any) -> Tensor:
-    if isinstance(packed, _Claim):
-        whole = packed.lease.wholes()[packed.position]
-        if packed.geometry is None:
-            return packed.lease.unit.parameters[packed.position].decoded(whole)
-        return whole.as_strided(*packed.geometry)
-    tensor: Tensor = packed[0]
-    if _torch.version(tensor) != packed[1]:  # Autograd leaves this check to whoever packs.
+def unpack(packed: _SavedWeight | _SavedTensor) -> Tensor:
+    if isinstance(packed, _SavedWeight):
+        weight = packed.lease.weights()[packed.position]
+        if packed.shape is None:
+            return packed.lease.unit.parameters[packed.position].decoded(weight)
+        return weight.as_strided(packed.shape, packed.stride, packed.offset)
+    tensor, version = packed
+    if _torch.version(tensor) != version:  # Autograd leaves this check to whoever packs.
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: a tensor of shape {tuple(tensor.shape)}"

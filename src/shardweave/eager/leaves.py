@@ -10,7 +10,7 @@ from shardweave.wrap import names
 
 
 def is_leaf(module: nn.Module, qualified_name: str = "") -> bool:
-    """Whether a tracer should keep `module` whole. Fits `Tracer.is_leaf_module`."""
+    """Whether a tracer should not trace into `module`. Fits `Tracer.is_leaf_module`."""
     bound = vars(module).get(BINDING)
     # TorchRec's pipeline must be able to trace down to the tables that it has sharded itself.
     return bound is not None and not any(
@@ -18,21 +18,26 @@ def is_leaf(module: nn.Module, qualified_name: str = "") -> bool:
     )
 
 
-def traced_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def traced_call(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> fx.Proxy | None:
     """The call as one node, or None if it is not being traced from outside."""
     found: list[fx.Proxy] = []
     fx.node.map_aggregate(
         (args, kwargs), lambda x: found.append(x) if isinstance(x, fx.Proxy) else x
     )
-    tracer: Any = found[0].tracer if found else None
-    if tracer is None or tracer.root is module:
+    if not found:
         return None
-    return tracer.create_proxy("call_module", tracer.path_of_module(module), args, kwargs)
+    tracer: Any = found[0].tracer  # Declared as a base class that lacks `root`.
+    if tracer.root is module:
+        return None
+    node: fx.Proxy = tracer.create_proxy("call_module", tracer.path_of_module(module), args, kwargs)
+    return node
 
 
-def traced_read(module: nn.Module, attribute: str) -> Any:
+def traced_read(module: nn.Module, attribute: str) -> object:
     """A node that reads the parameter when the traced module runs."""
-    direct: Any = nn.Module.__getattr__(module, attribute)  # The tracer has patched this.
+    direct: object = nn.Module.__getattr__(module, attribute)  # The tracer has patched this.
     if not isinstance(direct, fx.Proxy):
         return direct
     tracer: Any = direct.tracer

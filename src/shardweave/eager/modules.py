@@ -1,4 +1,4 @@
-"""Makes reading a parameter yield the whole tensor while the model computes, through a subclass.
+"""Makes reading a parameter yield the gathered tensor while the model computes, through a subclass.
 
 The subclass keeps the name and `__module__` of the original, and the parameters stay registered
 where they were, so `isinstance`, names and state dicts do not change.
@@ -9,7 +9,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +20,13 @@ from shardweave.eager.engine import Engine
 from shardweave.errors import UsageError
 from shardweave.state import serialization
 from shardweave.state.adoption import current_shardings, refresh
-from shardweave.state.sharding import BINDING, Sharding, Unit
+from shardweave.state.sharding import BINDING, Place, Sharding
 from shardweave.wrap import names
 
 __all__ = ["current_shardings", "engine_of", "install", "refresh", "reinstall", "uninstall"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 _SUBCLASSED = "_shardweave_subclass"
 _LOCAL_METHODS = ("__repr__", "get_parameter", "register_parameter", "state_dict", "_apply")
@@ -33,7 +36,11 @@ _as_stored = contextvars.ContextVar("as_stored", default=False)
 
 @dataclass(eq=False)
 class Binding:
-    """What one module of a sharded model needs to know."""
+    """What one module of a sharded model needs to know. It is kept in the module's `__dict__`.
+
+    `places` and `routes` cover the module's own parameters, by attribute. Bindings are made anew
+    whenever the model's units change, while the engine stays.
+    """
 
     sharding: Sharding
     engine: Engine
@@ -44,52 +51,83 @@ class Binding:
     recomputed_calls: int = 0
     input_dtype: torch.dtype | None = None
     output_dtype: torch.dtype | None = None
-    places: dict[str, tuple[Unit, int]] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)
     routes: dict[str, traced.Route] = field(default_factory=dict)
 
 
+class _Binder:
+    """Works out the bindings of one model. A module that has several names gets one binding."""
+
+    def __init__(self, sharding: Sharding, engine: Engine) -> None:
+        self._sharding, self._engine = sharding, engine
+        self._modules = dict(sharding.model.named_modules(remove_duplicate=False))
+        # By module, the dtypes in which its own floating parameters compute.
+        self._dtypes: dict[str, set[torch.dtype]] = defaultdict(set)
+        self.bindings: dict[nn.Module, Binding] = {}
+
+    def _binding(self, name: str) -> Binding:
+        module = self._modules[name]
+        fresh = Binding(self._sharding, self._engine, name, type(module))
+        return self.bindings.setdefault(module, fresh)
+
+    def bind_units(self) -> None:
+        self._binding("").is_scope = True
+        for unit in self._sharding.units:
+            unit.modules = tuple(dict.fromkeys(self._binding(name).name for name in unit.modules))
+            for name in unit.modules:
+                self._binding(name).is_scope = True
+            for index, parameter in enumerate(unit.parameters):
+                parameter.engine = self._engine
+                for owner, _, attribute in (name.rpartition(".") for name in parameter.names):
+                    bound = self._binding(owner)
+                    bound.places[attribute] = Place(unit, index)
+                    bound.routes[attribute] = traced.route(parameter, self._sharding.mesh)
+                    if parameter.dtype.is_floating_point:
+                        self._dtypes[owner].add(parameter.compute_dtype)
+
+    def bind_casts(self) -> None:
+        """Inputs are cast to a module's weights, and outputs back where the precision changes."""
+        wanted = {
+            name: settings.precision.param if settings.precision else None
+            for name, settings in self._sharding.settings.items()
+        }
+        for name, module in self._modules.items():
+            own = self._dtypes[name]
+            outer = [wanted[above] for above in names.ancestors(name)[1:]]
+            if len(own) == 1 and (wanted[name] or any(outer)):
+                self._binding(name).input_dtype = next(iter(own))
+            if outer and outer[0] != wanted[name] and (own or list(module.children())):
+                stored = (p.dtype for p in module.parameters() if p.is_floating_point())
+                self._binding(name).output_dtype = outer[0] or next(stored, None)
+
+    def bind_recomputation(self) -> None:
+        sharding = self._sharding
+        chosen = {name for name, each in sharding.settings.items() if each.recompute == "full"}
+        for name in _outermost_callable(chosen | sharding.recomputed_eagerly, self._modules):
+            bound = self._binding(name)
+            bound.recomputes = bound.is_scope = True
+
+    def bind_savers(self) -> None:
+        """A module with `save_pretrained` needs the subclass even if it owns no parameter."""
+        for name, module in self._modules.items():
+            if hasattr(module, "save_pretrained") and BINDING not in vars(module):
+                self._binding(name)
+
+
 def install(sharding: Sharding, engine: Engine | None = None) -> None:
-    engine = engine or Engine(sharding)
-    modules = dict(sharding.model.named_modules(remove_duplicate=False))
-    bindings: dict[nn.Module, Binding] = {}
-
-    def binding(name: str) -> Binding:
-        module = modules[name]
-        return bindings.setdefault(module, Binding(sharding, engine, name, type(module)))
-
-    binding("").is_scope = True
-    dtypes = defaultdict(set)
-    for unit in sharding.units:
-        unit.modules = tuple(dict.fromkeys(binding(name).name for name in unit.modules))
-        for name in unit.modules:
-            binding(name).is_scope = True
-        for index, parameter in enumerate(unit.parameters):
-            parameter.engine = engine
-            for owner, _, attribute in (name.rpartition(".") for name in parameter.names):
-                binding(owner).places[attribute] = unit, index
-                binding(owner).routes[attribute] = traced.route(parameter, sharding.mesh)
-                if parameter.dtype.is_floating_point:
-                    dtypes[owner].add(parameter.compute_dtype)
-    wanted = {name: s.precision and s.precision.param for name, s in sharding.settings.items()}
-    for name in modules:
-        outer = [wanted[above] for above in names.ancestors(name)[1:]]
-        if len(dtypes[name]) == 1 and (wanted[name] or any(outer)):
-            binding(name).input_dtype = next(iter(dtypes[name]))
-        if outer and outer[0] != wanted[name] and (dtypes[name] or list(modules[name].children())):
-            stored = (p.dtype for p in modules[name].parameters() if p.is_floating_point())
-            binding(name).output_dtype = outer[0] or next(stored, None)
-    redone = {name for name, settings in sharding.settings.items() if settings.recompute == "full"}
-    for name in _outermost_callable(redone | sharding.recomputed_eagerly, modules):
-        binding(name).recomputes = binding(name).is_scope = True
-    for name, module in modules.items():
-        if hasattr(module, "save_pretrained") and BINDING not in vars(module):
-            binding(name)
-    for module, bound in bindings.items():
+    """Give each module that needs them a `Binding` and the subclass that uses it."""
+    binder = _Binder(sharding, engine or Engine(sharding))
+    binder.bind_units()
+    binder.bind_casts()
+    binder.bind_recomputation()
+    binder.bind_savers()
+    for module, bound in binder.bindings.items():
         vars(module)[BINDING] = bound
-        original: Any = bound.original
-        if not hasattr(original, _SUBCLASSED):  # A parametrisation has subclassed ours in turn.
+        # It has the mark already if a parametrisation has subclassed our subclass in turn.
+        if not hasattr(bound.original, _SUBCLASSED):
+            original: type = bound.original
             module.__class__ = _subclass(original, tuple(bound.places))
-    sharding.bound = list(bindings)
+    sharding.bound = list(binder.bindings)
     sharding.rebind = reinstall
 
 
@@ -120,7 +158,7 @@ def engine_of(sharding: Sharding) -> Engine:
     return bound.engine
 
 
-def _recomputed(bound: Binding, run: Callable[..., Any]) -> Callable[..., Any]:
+def _recomputed(bound: Binding, run: Callable[..., object]) -> Callable[..., object]:
     """The reruns of a module's 1st, 2nd, 4th, 8th... call are compared with the first runs."""
     if not torch.compiler.is_compiling():
         bound.recomputed_calls += 1
@@ -136,17 +174,19 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
     return _torch.pytree.tree_map_only(Tensor, cast, values)
 
 
-def _read(module: nn.Module, attribute: str) -> Any:
+def _read(module: nn.Module, attribute: str) -> object:
+    """What `module.<attribute>` gives, where that was a parameter when the module was bound."""
     bound: Binding | None = getattr(module, BINDING, None)
     slots = _torch.parameter_slots(module)
     if attribute not in slots or bound is None or attribute not in bound.places:
-        return (
-            vars(module)[attribute] if attribute in vars(module) else module.__getattr__(attribute)
-        )
+        if attribute in vars(module):
+            return vars(module)[attribute]
+        return module.__getattr__(attribute)
     value = slots[attribute]
     if torch.compiler.is_dynamo_compiling():
         return traced.read(value, bound.routes[attribute])
-    unit, index = bound.places[attribute]
+    place = bound.places[attribute]
+    unit, index = place.unit, place.position
     parameter, sharding = unit.parameters[index], bound.sharding
     if not sharding.stored or _as_stored.get():
         return value
@@ -156,7 +196,7 @@ def _read(module: nn.Module, attribute: str) -> Any:
             "through its Step, edit it before parallelize() or through named_parameters(), or load "
             "full_state_dict(model) into an unsharded copy."
         )
-    if value is not parameter.tensor:  # It has been replaced, or lent another tensor.
+    if value is not parameter.tensor:  # It has been replaced, perhaps by `functional_call`.
         return value
     if _torch.is_fx_tracing():
         return leaves.traced_read(module, attribute)
@@ -172,9 +212,9 @@ def _attribute(name: str) -> property:
     )
 
 
-def _without_gathering(method: Any) -> Any:
+def _without_gathering(method: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(method)
-    def local(*args: Any, **kwargs: Any) -> Any:
+    def local(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         token = _as_stored.set(True)
         try:
             return method(*args, **kwargs)
@@ -186,28 +226,32 @@ def _without_gathering(method: Any) -> Any:
 
 @functools.cache
 def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn.Module]:
-    def inner(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return original.forward(self, *args, **kwargs)  # It may be patched later.
+    """The sharded form of a class whose instances own the parameters named in `attributes`."""
 
-    def scoped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def inner(self: nn.Module, *args: object, **kwargs: object) -> object:
+        return original.forward(self, *args, **kwargs)  # Looked up late, as it may be patched.
+
+    def scoped(self: nn.Module, *args: object, **kwargs: object) -> object:
         bound: Binding = getattr(self, BINDING)
         rows = None if bound.engine.is_computing else randomness.rows_of((args, kwargs))
         with bound.engine.running(bound.name, rows):
             return inner(self, *args, **kwargs)
 
     @functools.wraps(original.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
         bound: Binding | None = getattr(self, BINDING, None)
-        eager = bound and not torch.compiler.is_dynamo_compiling() and bound.sharding.stored
+        if bound is None:  # It has left the model.
+            return inner(self, *args, **kwargs)
+        eager = not torch.compiler.is_dynamo_compiling() and bound.sharding.stored
         if eager and _torch.is_fx_tracing():
             node = leaves.traced_call(self, args, kwargs) if leaves.is_leaf(self) else None
             return inner(self, *args, **kwargs) if node is None else node
-        if bound and eager and not bound.engine.is_computing:
+        if eager and not bound.engine.is_computing:
             bound.engine.refuse_capture()
             refresh(bound.sharding)
             bound = getattr(self, BINDING, None)
-        if bound is None:  # It has left the model.
-            return inner(self, *args, **kwargs)
+            if bound is None:  # The refresh has found that it has left the model.
+                return inner(self, *args, **kwargs)
         if bound.input_dtype is not None:
             args, kwargs = _cast((args, kwargs), bound.input_dtype)
         run = scoped if eager and (bound.is_scope or not bound.engine.is_computing) else inner
@@ -228,6 +272,6 @@ def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn
         **{name: _without_gathering(getattr(original, name)) for name in _LOCAL_METHODS},
         **{attribute: _attribute(attribute) for attribute in attributes},
     }
-    metaclass: Any = type(original)
+    metaclass: type[type] = type(original)
     subclass: type[nn.Module] = metaclass(original.__name__, (original,), namespace)
     return subclass

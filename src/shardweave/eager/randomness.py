@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,22 +20,22 @@ class _Stream:
 
     def __init__(self, generator: torch.Generator, rank: int) -> None:
         with _torch.outside_transforms():
-            self.generator, self.users = generator, generator.get_state()
-            self.seed = zlib.crc32(self.users.numpy().tobytes(), rank)
-        self.fresh = generator.manual_seed(self.seed).get_state()
+            self.generator, self.user_state = generator, generator.get_state()
+            self.seed = zlib.crc32(self.user_state.numpy().tobytes(), rank)
+        self.initial_state = generator.manual_seed(self.seed).get_state()
 
     @property
     def is_reseeded(self) -> bool:
         return self.generator.initial_seed() != self.seed
 
     @contextlib.contextmanager
-    def as_users(self) -> Iterator[None]:
+    def from_user_state(self) -> Iterator[None]:
         own = self.generator.get_state()
-        self.generator.set_state(self.users)
+        self.generator.set_state(self.user_state)
         try:
             yield
         finally:
-            self.users = self.generator.get_state()
+            self.user_state = self.generator.get_state()
             self.generator.set_state(own)
 
 
@@ -56,8 +56,10 @@ def own_stream(hardware: Device, rank: int, *, always_advance: bool = False) -> 
     finally:
         _streams.pop()
         if not stream.is_reseeded:
-            advance = always_advance or not torch.equal(stream.generator.get_state(), stream.fresh)
-            stream.generator.set_state(stream.users)
+            advance = always_advance or not torch.equal(
+                stream.generator.get_state(), stream.initial_state
+            )
+            stream.generator.set_state(stream.user_state)
             if advance:
                 torch.rand(1, device=hardware.place)
 
@@ -82,11 +84,13 @@ class _SharedDecisions(TorchFunctionMode):
         # Checkpointing would repeat the draw from the rank's own stream.
         if _torch.is_checkpointing() or _torch.in_backward() or self._stream.is_reseeded:
             return function(*args, **kwargs)
-        with self._stream.as_users():
+        with self._stream.from_user_state():
             return function(*args, **kwargs)
 
 
-def _drawn_shape(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[int, ...] | None:
+def _drawn_shape(
+    function: object, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[int, ...] | None:
     if function is torch.Tensor.uniform_:
         return tuple(args[0].shape)
     if function not in _SIZED_DRAWS:
@@ -96,12 +100,16 @@ def _drawn_shape(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[int,
 
 
 class Streams:
-    """The random numbers of one model's eager passes."""
+    """Gives each of one model's eager passes a random stream of this rank's own.
+
+    So dropout differs between data ranks, while a draw that decides for the whole batch does not.
+    """
 
     def __init__(self, mesh: ParallelMesh) -> None:
         self._mesh = mesh
-        # Watching costs a call per operator, so it stops for passes that decide nothing by chance.
-        self._undecided: set[tuple[str | None, bool]] = set()
+        # The passes, by module and `training`, that made no draw for a whole batch. They are no
+        # longer watched, since that costs a call per operator.
+        self._unwatched: set[tuple[str | None, bool]] = set()
 
     @contextlib.contextmanager
     def drawing(self, module: str | None, training: bool, rows: int | None) -> Iterator[None]:
@@ -112,13 +120,13 @@ class Streams:
             return
         with own_stream(mesh.hardware, mesh.data.index) as stream:
             decisions = _SharedDecisions(stream, rows)
-            with contextlib.nullcontext() if key in self._undecided else decisions:
+            with contextlib.nullcontext() if key in self._unwatched else decisions:
                 yield
             if not decisions.has_drawn:
-                self._undecided.add(key)
+                self._unwatched.add(key)
 
 
-def rows_of(values: Any) -> int | None:
+def rows_of(values: object) -> int | None:
     """The length of the first tensor among a call's arguments."""
     tensors = (each for each in _torch.pytree.tree_leaves(values) if isinstance(each, torch.Tensor))
     return next((len(tensor) for tensor in tensors if tensor.dim()), None)

@@ -20,7 +20,7 @@ class _State:
     def __init__(self, module: nn.Module) -> None:
         self._slots = [_torch.buffer_slots(each) for each in module.modules()]
         self._buffers = [dict(slots) for slots in self._slots]
-        self._generators = random.getstate(), np.random.get_state()
+        self._python_random, self._numpy_random = random.getstate(), np.random.get_state()
 
     def copy_buffers(self) -> None:
         for buffers in self._buffers:
@@ -29,8 +29,8 @@ class _State:
     def restore(self) -> None:
         for slots, buffers in zip(self._slots, self._buffers):
             slots.update(buffers)
-        random.setstate(self._generators[0])
-        np.random.set_state(self._generators[1])
+        random.setstate(self._python_random)
+        np.random.set_state(self._numpy_random)
 
 
 class _AsBefore:
@@ -49,7 +49,10 @@ class _AsBefore:
         self._now.restore()
 
 
-def recomputed(run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def recomputed(
+    run: Callable[..., object], module: nn.Module, /, *args: object, **kwargs: Any
+) -> object:
+    """`run(module, ...)`, which keeps no activations and runs again in backward."""
     if not torch.compiler.is_compiling():
         contexts = contextlib.nullcontext(), _AsBefore(module)
         kwargs["context_fn"] = lambda: contexts
@@ -57,18 +60,19 @@ def recomputed(run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwar
 
 
 def audited(
-    name: str, run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
-) -> Any:
+    name: str, run: Callable[..., object], module: nn.Module, /, *args: object, **kwargs: object
+) -> object:
     """As `recomputed`, but a rerun must give the first run's result."""
-    first: list[list[Tensor]] = []
+    first: list[Tensor] | None = None
 
-    def compared(*args: Any, **kwargs: Any) -> Any:
+    def compared(*args: object, **kwargs: object) -> object:
+        nonlocal first
         result = run(*args, **kwargs)
         leaves = _torch.pytree.tree_leaves(result)
         outputs = [each.detach() for each in leaves if isinstance(each, Tensor) and each.grad_fn]
-        if not first:
-            first.append([output.clone() for output in outputs])
-        elif any(map(_differ, first[0], outputs)):
+        if first is None:
+            first = [output.clone() for output in outputs]
+        elif any(map(_differ, first, outputs)):
             raise UsageError(
                 f"Recomputing {name} gives another result than its first run, so its gradients "
                 "would be wrong. It may draw from a generator of its own, or change Python state. "
@@ -81,6 +85,6 @@ def audited(
 
 
 def _differ(first: Tensor, again: Tensor) -> bool:
-    """By more than a kernel that sums in no fixed order could."""
+    """Whether they differ by more than a kernel that sums in no fixed order could."""
     tolerance = torch.finfo(first.dtype).eps ** 0.5
     return first.shape != again.shape or bool((first - again).norm() > tolerance * first.norm())

@@ -13,7 +13,7 @@ from shardweave.state import transfer
 from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Sharding
 
-_IN_FLIGHT = 2
+_MOST_IN_FLIGHT = 2
 
 
 @dataclass
@@ -46,18 +46,25 @@ def _active() -> Collector | None:
 
 
 class Reductions:
+    """Owns one model's reductions in flight, and the gradients that `no_sync` leaves unreduced.
+
+    Reductions overlap backward, but only a few at a time, which bounds their memory. An unreduced
+    gradient joins its parameter's next reduction, or is reduced when backward ends or `.grad` is read.
+    """
+
     def __init__(self, sharding: Sharding, match: Callable[[], None]) -> None:
-        """`match` compares labels with the other ranks, once a backward pass has ended."""
+        """`match` checks, after a backward pass, that all ranks have started the same collectives."""
         self.sharding, self._mesh, self._match = sharding, sharding.mesh, match
         self.synchronize = True
-        self._flying: deque[transfer.Reduction] = deque()
+        self._in_flight: deque[transfer.Reduction] = deque()
         self._unreduced: dict[Parameter, Tensor] = {}
 
     def drain(self) -> None:
-        while self._flying:  # Left by a backward that raised.
-            self._flying.popleft().wait()
+        while self._in_flight:  # Left by a backward that raised.
+            self._in_flight.popleft().wait()
 
     def forget(self) -> None:
+        """Drop the unreduced gradients."""
         self._unreduced.clear()
 
     def start(
@@ -67,7 +74,10 @@ class Reductions:
         gradients: Sequence[Tensor | None],
         synchronize: bool,
     ) -> transfer.Reduction | None:
-        """The reduction that autograd is to deliver, if there is one."""
+        """Start to reduce a unit's gradients or, without `synchronize`, accumulate them.
+
+        Returns the reduction if autograd is to deliver it, and None if a `Collector` takes it.
+        """
         collector = _active()
         if collector:
             synchronize = collector.synchronize
@@ -86,15 +96,15 @@ class Reductions:
         if not synchronize:
             self._unreduced.update((p, t) for p, t in zip(parameters, totals) if t is not None)
             return None
-        if not self._flying:
+        if not self._in_flight:
             _torch.after_backward(self._end_backward)
         with self._mesh.matching(Matching.LATER):
             reduction = self._reduction(name, parameters, totals)
-            if self._flying and self._mesh.replicas.size > 1:
-                self._flying[-1].replicate()
-            self._flying.append(reduction)
-            if len(self._flying) > _IN_FLIGHT:
-                self._flying.popleft().wait()
+            if self._in_flight and self._mesh.replicas.size > 1:
+                self._in_flight[-1].replicate()
+            self._in_flight.append(reduction)
+            if len(self._in_flight) > _MOST_IN_FLIGHT:
+                self._in_flight.popleft().wait()
         if collector:
             collector.reductions.append(reduction)
             return None
@@ -114,7 +124,7 @@ class Reductions:
         return parts
 
     def settle(self, parameter: Parameter, keep: bool) -> None:
-        """Someone reads or sets `.grad`, which must count all that `no_sync` has held back."""
+        """Someone reads or sets `.grad`, which must count all that `no_sync` has left unreduced."""
         if self._unreduced and not _torch.in_backward() and not is_in_step():
             if keep:
                 self._reduce_the_rest()
@@ -122,8 +132,10 @@ class Reductions:
                 self._unreduced.pop(parameter, None)
 
     def _reduce_the_rest(self) -> None:
+        if not self._unreduced:
+            return
         collector = _active()
-        for unit in self.sharding.units if self._unreduced else ():
+        for unit in self.sharding.units:
             if self._unreduced.keys() & set(unit.parameters):
                 trained = [p for p in unit.parameters if p.is_trained or p in self._unreduced]
                 totals = [self._unreduced.pop(parameter, None) for parameter in trained]
@@ -139,5 +151,5 @@ class Reductions:
     def _end_backward(self) -> None:
         """`no_sync` may have left gradients in units that this backward did not reach."""
         self._reduce_the_rest()
-        self._flying.clear()
+        self._in_flight.clear()
         self._match()

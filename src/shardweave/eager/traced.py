@@ -15,7 +15,7 @@ class Route(NamedTuple):
     """A parameter's layout as constants, which a compiler can bake in."""
 
     dim: int
-    length: int  # Along `dim`, when whole.
+    length: int  # Along `dim`, when unsharded.
     chunk: int
     shards: int
     shard_group: str
@@ -32,14 +32,17 @@ def route(parameter: Parameter, mesh: ParallelMesh) -> Route:
         for index, role in enumerate(mesh.storage_axes)
         if data_mesh is not None and data_mesh.size(index) > 1
     }
-    layout = (
-        (split.dim, split.shape[split.dim], split.chunk, split.ranks) if split else (0, 0, 0, 1)
-    )
     shard_group = groups.pop("shard") if split else ""
-    cast = parameter.precision.param and parameter.compute_dtype
-    summed = tuple(groups.values())
     return Route(
-        *layout, shard_group, summed, mesh.layout.data_ranks, cast, parameter.precision.reduce
+        dim=split.dim if split else 0,
+        length=split.shape[split.dim] if split else 0,
+        chunk=split.chunk if split else 0,
+        shards=split.ranks if split else 1,
+        shard_group=shard_group,
+        summed_groups=tuple(groups.values()),
+        data_ranks=mesh.layout.data_ranks,
+        compute_dtype=parameter.compute_dtype if parameter.precision.param else None,
+        reduce_dtype=parameter.precision.reduce,
     )
 
 
@@ -50,6 +53,8 @@ def _padded(tensor: Tensor, rows: int) -> Tensor:
 
 
 class _Gather(torch.autograd.Function):
+    """An all-gather whose backward averages the gradient over the data ranks, and shards it."""
+
     @staticmethod
     def forward(ctx: Any, local: Tensor, way: Route) -> Tensor:
         ctx.way, ctx.dtype = way, local.dtype
@@ -59,10 +64,10 @@ class _Gather(torch.autograd.Function):
         ctx.rows = local.shape[way.dim]
         part = _padded(part.transpose(0, way.dim) if way.dim else part, way.chunk)
         started = collectives.all_gather_into_tensor(part, way.shards, way.shard_group)
-        whole: Tensor = collectives.wait_tensor(started)
+        unsharded: Tensor = collectives.wait_tensor(started)
         if way.length != way.chunk * way.shards:
-            whole = whole[: way.length]
-        return whole.transpose(0, way.dim) if way.dim else whole
+            unsharded = unsharded[: way.length]
+        return unsharded.transpose(0, way.dim) if way.dim else unsharded
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -82,5 +87,6 @@ class _Gather(torch.autograd.Function):
 
 
 def read(stored: Tensor, way: Route) -> Tensor:
-    whole: Tensor = _Gather.apply(stored.to_local() if isinstance(stored, DTensor) else stored, way)  # type: ignore[no-untyped-call]
-    return whole
+    local = stored.to_local() if isinstance(stored, DTensor) else stored
+    unsharded: Tensor = _Gather.apply(local, way)  # type: ignore[no-untyped-call]
+    return unsharded

@@ -141,7 +141,7 @@ class _Stored(_Routed):
                 return gradient._laid_out(changed)
 
         if _torch.is_capturing() and (stand_in := substitute_for(self)) is not None:
-            return stand_in.register_hook(hook)  # type: ignore[no-untyped-call, no-any-return]
+            return stand_in.register_hook(hook)  # type: ignore[no-any-return]
         with _torch.plainly():
             return Tensor.register_hook(self, laid_out)  # type: ignore[no-untyped-call, no-any-return]
 
