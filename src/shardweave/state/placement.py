@@ -42,6 +42,14 @@ class Placement:
             shape = Split(shape, split.dim, split.ranks).padded
         return shape
 
+    def local_shape(self, coordinate: Mapping[str, int]) -> tuple[int, ...]:
+        """The shape of the part that the rank at `coordinate` has."""
+        shape = self.shape
+        for axis, dim, ranks in self.splits:
+            _, length = Split(shape, dim, ranks).extent(coordinate[axis])
+            shape = (*shape[:dim], length, *shape[dim + 1 :])
+        return shape
+
     def dim_along(self, axis: str) -> int | None:
         """The dimension that is split along a mesh axis, or None if the tensor is replicated."""
         return next((split.dim for split in self.splits if split.axis == axis), None)

@@ -56,6 +56,10 @@ class _Route(NamedTuple):
     summed_axes: tuple[str, ...]
     dtype: torch.dtype
 
+    def axis_count(self) -> int:
+        """Along how many mesh axes it sums."""
+        return len(self.summed_axes) + (1 if self.scattered_axis else 0)
+
 
 class _Scattering(NamedTuple):
     """A reduce-scatter in flight, of the gradients at `indices`."""
@@ -104,10 +108,11 @@ class Reduction:
             route = _Route(placed.gathered_axis, placed.summed_axes, parameter.reduce_dtype)
             routes[route].append(index)
         tensors = list(gradients)
-        if may_differ and len(parameters) > 1:  # The counts are reduced as one more gradient.
-            route, indices = next(iter(routes.items()))
+        if may_differ and len(parameters) > 1:
+            # The counts are reduced as one more gradient, on a route that reaches the most ranks.
+            route = max(routes, key=_Route.axis_count)
             used = self._usage(rows=mesh.layout.shard if route.scattered_axis else 1)
-            indices.append(len(tensors))
+            routes[route].append(len(tensors))
             tensors.append(used)
             placements.append(Placements.sharded(tuple(used.shape), len(used)))
         for route, indices in routes.items():
@@ -136,7 +141,7 @@ class Reduction:
             )
             self._scattering.append(_Scattering(indices, route, pending, bucket))
         else:
-            shapes = [each.compute.padded_shape for each in placements]
+            shapes = [each.compute.local_shape(self._mesh.coordinate) for each in placements]
             pending = collectives.all_reduce(
                 self._mesh.along(*route.summed_axes), gradients, shapes, route.dtype, self._label
             )
