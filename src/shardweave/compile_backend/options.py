@@ -82,9 +82,11 @@ def _identity(function: Pass) -> str | None:
 
 @functools.cache
 def _source_digest() -> str:
-    package = Path(__file__).parents[1]
+    """Of the code that decides what the built-in passes make of a graph."""
+    folder = Path(__file__).parent
+    package = folder.parent
     files = [
-        *sorted(package.glob("backend/*.py")),
+        *sorted(folder.glob("*.py")),
         package / "plan/buckets.py",
         package / "_torch.py",
     ]

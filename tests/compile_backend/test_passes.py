@@ -2,6 +2,7 @@
 
 import functools
 import random
+from pathlib import Path
 
 import torch
 from models import features
@@ -10,8 +11,8 @@ from reference import close
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import shardweave as sw
-from shardweave.compile_backend import operators
-from shardweave.compile_backend.options import Options
+from shardweave.compile_backend import bucketing, operators
+from shardweave.compile_backend.options import Options, _source_digest
 from shardweave.compile_backend.pipeline import census, run_passes
 
 functional = torch.ops._c10d_functional
@@ -147,3 +148,15 @@ def test_buffers_in_flight_do_not_grow_with_depth():
                 peak = max(peak, flying)
         peaks.append(peak)
     assert 256 < peaks[0] == peaks[1] <= 3 * 256
+
+
+def test_the_cache_key_covers_the_source_of_the_passes(monkeypatch):
+    read_text = Path.read_text
+
+    def read_edited(path, **options):
+        text = read_text(path, **options)
+        return text + "# edited" if path.samefile(bucketing.__file__) else text
+
+    before = _source_digest()
+    monkeypatch.setattr(Path, "read_text", read_edited)
+    assert _source_digest.__wrapped__() != before
