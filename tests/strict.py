@@ -21,7 +21,7 @@ from datetime import timedelta
 import torch
 
 from shardweave import _torch, devices
-from shardweave.devices.cpu import Cpu, Moment
+from shardweave.devices.cpu import Cpu, HostEvent
 
 CONNECTION_BYTES = 2**20
 _POISON = 0xFF  # NaN in every float type.
@@ -236,7 +236,7 @@ class Backend:
         self.is_shut_down = True
 
 
-class Event(Moment):
+class Event(HostEvent):
     def __init__(self, device):
         super().__init__()
         self._device, self._behind = device, device.hangs()

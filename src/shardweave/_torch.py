@@ -1,4 +1,8 @@
-"""Every private or version-dependent part of torch that shardweave uses, and nothing else."""
+"""Every private or version-dependent part of torch that shardweave uses, and nothing else.
+
+A new release of torch should need changes in this file only. `Any` here marks an object for which
+torch publishes no type, or whose type differs between the supported versions.
+"""
 
 import contextlib
 import functools
@@ -8,15 +12,15 @@ import os
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import Store, Work
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -32,71 +36,116 @@ __all__ = [
     "OpOverload",
     "Store",
     "TorchDispatchMode",
+    "Work",
     "has_triton",
     "is_wrapper_subclass",
     "pytree",
     "without_dispatch_modes",
 ]
 
+TensorT = TypeVar("TensorT", bound=torch.Tensor)
+
 # Distributed
+
+
+class Backend(Protocol):
+    """What shardweave calls on a c10d backend, such as `ProcessGroupGloo` or `ProcessGroupNCCL`.
+
+    Torch's own stub lacks most of these. A `peer` is an index among the backend's members.
+    """
+
+    def rank(self) -> int: ...
+
+    def size(self) -> int: ...
+
+    def send(self, tensors: list[torch.Tensor], peer: int, tag: int, /) -> Work: ...
+
+    def recv(self, tensors: list[torch.Tensor], peer: int, tag: int, /) -> Work: ...
+
+    def allreduce(self, tensors: list[torch.Tensor], /) -> Work: ...
+
+    def broadcast(self, tensors: list[torch.Tensor], options: dist.BroadcastOptions, /) -> Work: ...
+
+    def abort(self) -> None: ...
+
+    def shutdown(self) -> None: ...
+
+    # The rest are called only in this file.
+
+    def get_error(self) -> int: ...
+
+    def _allgather_base(self, gathered: torch.Tensor, part: torch.Tensor, /) -> Work: ...
+
+    def _reduce_scatter_base(
+        self, part: torch.Tensor, unsharded: torch.Tensor, options: dist.ReduceScatterOptions, /
+    ) -> Work: ...
+
+    def _start_coalescing(self) -> None: ...
+
+    def _end_coalescing(self) -> Work: ...
 
 
 def default_store() -> Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def second_connection(store: Any) -> Store:
-    connection: Store = store.clone()
+def second_connection(store: Store) -> Store:
+    connection: Store = store.clone()  # type: ignore[attr-defined]
     return connection
 
 
-def new_backend(store: Store, rank: int, size: int, kind: str, timeout: timedelta) -> Any:
+def new_backend(store: Store, rank: int, size: int, kind: str, timeout: timedelta) -> Backend:
     """A communicator of our own. Unlike `new_group`, it involves only its members."""
+    backend: Backend
     if kind == "nccl":
         nccl: Any = dist.ProcessGroupNCCL
-        return nccl(store, rank, size, timeout)
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._timeout = timeout
-    options._devices = _gloo_devices(os.environ.get("GLOO_SOCKET_IFNAME", ""))
-    return gloo(store, rank, size, options)
+        backend = nccl(store, rank, size, timeout)
+    else:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = timeout
+        options._devices = _gloo_devices(os.environ.get("GLOO_SOCKET_IFNAME", ""))
+        backend = gloo(store, rank, size, options)
+    return backend
 
 
 @functools.cache
-def _gloo_devices(interfaces: str) -> list[Any]:
+def _gloo_devices(interfaces: str) -> list["dist.ProcessGroupGloo.Device"]:
     """Shared by all communicators, since each has a thread that wakes a hundred times a second."""
-    gloo: Any = dist.ProcessGroupGloo
+    gloo = dist.ProcessGroupGloo
     named = [gloo.create_device(interface=name) for name in interfaces.split(",") if name]
     return named or [gloo.create_default_device()]
 
 
-def new_fake_backend(rank: int, size: int) -> Any:
+def new_fake_backend(rank: int, size: int) -> Backend:
+    """A backend whose collectives return at once and move nothing, for dry runs."""
     fake: Any = torch._C._distributed_c10d.FakeProcessGroup
-    return getattr(fake, "_create_internal", fake)(rank, size)
+    backend: Backend = getattr(fake, "_create_internal", fake)(rank, size)
+    return backend
 
 
-def torchs_backends(device: torch.device) -> list[Any]:
-    """The communicators of torch's own process groups for this device."""
+def process_group_backends(device: torch.device) -> list[Backend]:
+    """The backends of torch's own process groups for this kind of device."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_names)
     kind = torch.device(device.type)
     return [group._get_backend(kind) for group in groups if kind in group._device_types]
 
 
-def torchs_groups() -> dict[Any, str]:
+def process_group_names() -> Mapping[dist.ProcessGroup, str]:
     """Torch's own process groups of which this rank is a member, with their names."""
     return dict(dist.distributed_c10d._world.pg_names)
 
 
-def collectives_started(group: Any) -> int:
+def collectives_started(group: dist.ProcessGroup) -> int:
     return int(group._get_sequence_number_for_group())
 
 
-def has_failed(backend: Any) -> bool:
+def has_failed(backend: Backend) -> bool:
     """Whether NCCL has reported an error. Its kernels then spin until they are aborted."""
-    return bool(int(backend.get_error()))
+    return int(backend.get_error()) != 0
 
 
-def coalesced(backend: Any, starts: Sequence[Callable[[], Any]]) -> list[Any]:
+def coalesced(backend: Backend, starts: Sequence[Callable[[], Work]]) -> list[Work]:
     """Start several native collectives as one kernel, and return the works to wait for."""
     if len(starts) < 2:
         return [start() for start in starts]
@@ -106,13 +155,14 @@ def coalesced(backend: Any, starts: Sequence[Callable[[], Any]]) -> list[Any]:
     return [backend._end_coalescing()]
 
 
-def all_gather(backend: Any, whole: torch.Tensor, part: torch.Tensor) -> Any:
-    return (getattr(backend, "all_gather_single", None) or backend._allgather_base)(whole, part)
+def all_gather(backend: Backend, gathered: torch.Tensor, part: torch.Tensor) -> Work:
+    start = getattr(backend, "all_gather_single", None) or backend._allgather_base
+    return start(gathered, part)
 
 
-def reduce_scatter(backend: Any, part: torch.Tensor, whole: torch.Tensor) -> Any:
+def reduce_scatter(backend: Backend, part: torch.Tensor, unsharded: torch.Tensor) -> Work:
     start = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
-    return start(part, whole, dist.ReduceScatterOptions())
+    return start(part, unsharded, dist.ReduceScatterOptions())
 
 
 def group_ranks(name: str) -> list[int]:
@@ -147,7 +197,7 @@ def allow_foreach(kinds: Sequence[type[torch.Tensor]]) -> None:
     in_clipping.extend(kinds)
 
 
-collectives: Any = torch.ops._c10d_functional
+collectives = torch.ops._c10d_functional
 
 # Tensors and modules
 
@@ -164,7 +214,7 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
 
 
 add_each: Callable[[list[torch.Tensor], list[torch.Tensor]], None] = torch._foreach_add_
-scale_each: Callable[[list[torch.Tensor], Any], None] = torch._foreach_mul_
+scale_each: Callable[[list[torch.Tensor], torch.Tensor | float], None] = torch._foreach_mul_
 
 
 def onednn_linear(
@@ -183,7 +233,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 class TensorState(NamedTuple):
-    """It changes whenever a tensor is edited or given other data."""
+    """Two states of one tensor differ if it was edited in place, or given other memory."""
 
     storage: int
     version: int
@@ -200,7 +250,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _TENSOR: Any = torch._C.TensorBase
 
 
-def plain_alias(tensor: torch.Tensor, kind: Any = torch.Tensor) -> torch.Tensor:
+def plain_alias(tensor: torch.Tensor, kind: type[torch.Tensor] = torch.Tensor) -> torch.Tensor:
     """The same memory as another class, outside autograd."""
     alias: torch.Tensor = torch.Tensor._make_subclass(kind, tensor)
     return alias
@@ -212,14 +262,15 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def without_storage(
-    kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Any:
+    kind: type[TensorT], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> TensorT:
+    """An instance of a tensor subclass that has a shape, a dtype and a device, but no memory."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
-def outside_transforms() -> AbstractContextManager[Any]:
-    """Under `torch.func`, even a new tensor is a wrapper that has no memory."""
-    outside: AbstractContextManager[Any] = torch._C._DisableFuncTorch()
+def outside_transforms() -> AbstractContextManager[object]:
+    """Suspend `torch.func`, under which even a new tensor is a wrapper that has no memory."""
+    outside: AbstractContextManager[object] = torch._C._DisableFuncTorch()
     return outside
 
 
@@ -231,6 +282,7 @@ def is_in_functional_gradient() -> bool:
 
 
 def global_module_hooks() -> dict[str, Any]:
+    """Torch's tables of the hooks that run for every module, by a name for messages."""
     tables = vars(torch.nn.modules.module)
     kinds = ("forward_pre", "forward", "backward_pre", "backward")
     return {f"global {kind} hooks": tables[f"_global_{kind}_hooks"] for kind in kinds}
@@ -260,18 +312,19 @@ def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
         _TENSOR.grad.__set__(tensor, gradient)
 
 
-def is_in_use(tensor: Any) -> bool:
+def is_in_use(tensor: torch.Tensor) -> bool:
     """Whether autograd or a view still refers to the tensor, which could then not be replaced."""
     return bool(tensor._use_count() > 1)
 
 
-def is_called_from(function: Callable[..., Any]) -> bool:
+def is_called_from(function: Callable[..., object]) -> bool:
+    """Whether `function` is anywhere on this thread's stack."""
     code = inspect.unwrap(function).__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 def is_in_functional_call() -> bool:
-    """Whether `torch.func.functional_call` has lent a module other tensors for a moment."""
+    """Whether `torch.func.functional_call` is running, and so has swapped a module's tensors."""
     from torch.nn.utils import stateless
 
     return is_called_from(stateless._functional_call)
@@ -283,6 +336,9 @@ _MODULE_CALL = torch.nn.Module._call_impl.__code__
 def module_called_in(frame: FrameType) -> torch.nn.Module | None:
     """The module whose call a frame of the stack is, if it is one."""
     return frame.f_locals["self"] if frame.f_code is _MODULE_CALL else None
+
+
+# A module's own tables, by attribute. Writing to one bypasses `Module.__setattr__` and its checks.
 
 
 def parameter_slots(module: torch.nn.Module) -> dict[str, Any]:
@@ -297,7 +353,8 @@ def buffer_slots(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def load_own_state(kind: Any, module: torch.nn.Module, *arguments: Any) -> None:
+def load_own_state(kind: Any, module: torch.nn.Module, *arguments: object) -> None:
+    """Load a module's own tensors, and not its children's, as the class `kind` does."""
     kind._load_from_state_dict(module, *arguments)
 
 
@@ -305,10 +362,16 @@ def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
-def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
-    """The hooks that run before and after a gradient is accumulated."""
+class GradientHooks(NamedTuple):
+    """The hooks that run before, and after, a tensor's gradient is accumulated."""
+
+    before: list[Callable[[torch.Tensor], torch.Tensor | None]]
+    after: list[Callable[[torch.Tensor], None]]
+
+
+def gradient_hooks(tensor: torch.Tensor) -> GradientHooks:
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return list((before or {}).values()), list((after or {}).values())
+    return GradientHooks(list((before or {}).values()), list((after or {}).values()))
 
 
 def schema(op: OpOverload) -> Any:
@@ -319,6 +382,7 @@ def schema(op: OpOverload) -> Any:
 
 
 def next_autograd_number() -> int:
+    """The sequence number that autograd will give to the next node that forward makes."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
@@ -329,6 +393,7 @@ def running_autograd_number() -> int | None:
 
 
 def run_last_in_backward(node: Any) -> None:
+    """Of the nodes that are ready, autograd runs the one with the highest number first."""
     node._set_sequence_nr(0)
 
 
@@ -381,6 +446,7 @@ def in_backward() -> bool:
 
 
 def saved_tensor_hooks_are_free() -> bool:
+    """Whether hooks for saved tensors are allowed here, and none is installed."""
     autograd: Any = torch._C._autograd
     enabled = autograd._saved_tensors_hooks_is_enabled()
     return bool(enabled and autograd._top_saved_tensors_default_hooks(False) is None)
@@ -403,10 +469,11 @@ def peak_cpu_bytes(function: Callable[[], object]) -> int | None:
         threads: Any = autograd._disable_profiler_legacy()
     del result
     held = peak = 0
-    for event in (event for events in threads for event in events):
-        if event.kind() == "memory_alloc":
-            held += event.cpu_memory_usage()
-            peak = max(peak, held)
+    for events in threads:
+        for event in events:
+            if event.kind() == "memory_alloc":
+                held += event.cpu_memory_usage()
+                peak = max(peak, held)
     return peak
 
 
@@ -428,6 +495,7 @@ def is_fx_tracing() -> bool:
 
 
 def is_capturing() -> bool:
+    """Whether any fake tensor mode is active."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -450,6 +518,7 @@ def new_fake_mode(symbolic: bool) -> FakeTensorMode:
 
 @contextlib.contextmanager
 def fake_tracing(mode: FakeTensorMode) -> Iterator[None]:
+    """A block in which operators run on fake tensors, and backward stays on this thread."""
     from torch._dispatch.python import enable_python_dispatcher
 
     # Fake tensors log every error that they also raise.
@@ -487,15 +556,15 @@ def expression(value: Any) -> Any:
 
 
 def original_symbol(size: torch.SymInt) -> Any:
+    """As `expression`, but without the replacements that torch has deduced since."""
     return size.node._expr
 
 
 def example_value(value: Any) -> Any:
-    return (
-        value.node.hint
-        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-        else value
-    )
+    """What a symbolic number was in the traced example, or None. Any other value as it is."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value.node.hint
+    return value
 
 
 def size_conditions(mode: FakeTensorMode) -> list[Any]:
@@ -513,6 +582,7 @@ def size_conditions(mode: FakeTensorMode) -> list[Any]:
 def compile_region(
     module: torch.fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode
 ) -> Callable[..., Sequence[torch.Tensor]]:
+    """Compile a graph with Inductor, for fake `inputs` of `mode`. It records no gradients."""
     from torch._inductor.compile_fx import compile_fx
 
     settings = {
@@ -525,16 +595,23 @@ def compile_region(
     return compiled  # type: ignore[no-any-return]
 
 
+# Inductor's calling convention: all arguments in one list, which the callee may empty.
+BoxedFunction = Callable[[list[Any]], object]
+Compiler = Callable[[torch.fx.GraphModule], BoxedFunction]
+
+
 def inductor_backend(
     module: torch.fx.GraphModule,
     inputs: Sequence[Any],
     passes: Callable[[str, torch.fx.Graph], None],
     key: str | None,
-    split_inference: Callable[..., Any] | None = None,
-) -> Any:
+    split_inference: Callable[[torch.fx.GraphModule, set[int], Compiler], BoxedFunction]
+    | None = None,
+) -> object:
     """AOTAutograd and Inductor, calling `passes(stage, graph)`. Their caches use `key`, if any.
 
     `split_inference(module, constant_positions, compile)` takes over a graph without gradients.
+    The result is for Dynamo to call.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch import config as aot_config
@@ -543,31 +620,35 @@ def inductor_backend(
     from torch._inductor.custom_graph_pass import CustomGraphPass
     from torch._inductor.decomposition import select_decomp_table
 
-    current = ["forward"]
+    compiling = "forward"  # Inductor does not tell a pass which graph it is given.
 
-    class Stage(CustomGraphPass):
-        def __init__(self, name: str | None) -> None:
-            self.name = name
-
-        def __call__(self, graph: torch.fx.Graph) -> None:
-            stage = self.name or current[0]
-            if stage != "joint" or any(
-                "tangents" in node.name for node in graph.find_nodes(op="placeholder")
-            ):
-                passes(stage, graph)
-
+    class Pass(CustomGraphPass):
         def uuid(self) -> str | None:
             return key
 
+    class JointPass(Pass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            # Inductor calls this for inference graphs too, which take no output gradients.
+            if any("tangents" in node.name for node in graph.find_nodes(op="placeholder")):
+                passes("joint", graph)
+
+    class PostGradPass(Pass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            passes(compiling, graph)
+
     def compile_stage(graph: torch.fx.GraphModule, examples: Sequence[Any], **kwargs: Any) -> Any:
-        current[0] = next(
-            (s for s in ("backward", "inference") if kwargs.get(f"is_{s}")), "forward"
-        )
+        nonlocal compiling
+        if kwargs.get("is_backward"):
+            compiling = "backward"
+        elif kwargs.get("is_inference"):
+            compiling = "inference"
+        else:
+            compiling = "forward"
         return compile_fx_inner(graph, examples, **kwargs)
 
     settings = {
-        "joint_custom_post_pass": Stage("joint"),
-        "post_grad_custom_post_pass": Stage(None),
+        "joint_custom_post_pass": JointPass(),
+        "post_grad_custom_post_pass": PostGradPass(),
         # Both would undo the order that the passes have chosen.
         "reorder_for_locality": False,
         "reorder_for_peak_memory": False,
@@ -581,10 +662,10 @@ def inductor_backend(
         with config.patch(settings):
             return compile_stage(graph, examples, is_inference=True)
 
-    def inference(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+    def inference(graph: torch.fx.GraphModule, _: Sequence[object]) -> BoxedFunction:
         metadata: Any = torch._guards.TracingContext.get().fw_metadata
         compiled = split_inference(graph, set(metadata.static_input_indices), compile_rest)
-        compiled._boxed_call = True
+        compiled._boxed_call = True  # type: ignore[attr-defined]
         return compiled
 
     return aot_autograd(fw_compiler=inference, decompositions=select_decomp_table())(module, inputs)
@@ -594,6 +675,6 @@ def is_whole_function(module: torch.fx.GraphModule) -> bool:
     """Whether Dynamo captured this graph from a function's first line to its last."""
     codes = torch._guards.TracingContext.get().traced_code
     resumed = bool(codes) and "torch_dynamo_resume" in codes[0].co_name
-    return not resumed and not getattr(
-        getattr(module, "compile_subgraph_reason", None), "graph_break", False
-    )
+    reason = getattr(module, "compile_subgraph_reason", None)
+    ends_in_break = getattr(reason, "graph_break", False)
+    return not resumed and not ends_in_break

@@ -174,7 +174,7 @@ def test_under_shard_hosts_meet_once_for_each_pass():
 def hang_two_communicators():
     parallel_mesh, defaults = parallel_mesh_of(), threading.Event()
     communicators = [parallel_mesh.shards, parallel_mesh.communicator("another", [0, 1])]
-    _torch.torchs_backends = lambda _: [types.SimpleNamespace(abort=defaults.set)]
+    _torch.process_group_backends = lambda _: [types.SimpleNamespace(abort=defaults.set)]
     teardown.ABORT_SECONDS = 3
     with matching(communicators, Matching.PROVEN):
         started = [

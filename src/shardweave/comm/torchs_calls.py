@@ -22,7 +22,7 @@ _UNUSED_TAG = 2**31 - 1
 
 def counts() -> dict[str, int]:
     found = {}
-    for group, name in _torch.torchs_groups().items():
+    for group, name in _torch.process_group_names().items():
         with contextlib.suppress(RuntimeError):  # Not every backend counts.
             found[name] = _torch.collectives_started(group)
     return found
@@ -37,7 +37,7 @@ def current(frame: FrameType | None) -> TorchsCall | None:
     is_waiting = "work" in frame.f_locals and not frame.f_locals.get("async_op")
     if is_waiting and function.startswith(_NEED_EVERY_MEMBER):
         group = frame.f_locals.get("group") or dist.group.WORLD
-        return TorchsCall(function, _torch.torchs_groups().get(group))
+        return TorchsCall(function, _torch.process_group_names().get(group))
     inside = (
         f for f, _ in traceback.walk_stack(frame) if f.f_code.co_filename.startswith(_PACKAGE)
     )
@@ -51,7 +51,7 @@ def interrupt(fault: str) -> None:
     error = type(RankError.__name__, (RankError,), members)
     main = ctypes.c_ulong(threading.main_thread().ident or 0)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(error))
-    for backend in _torch.torchs_backends(devices.HOST.place):
+    for backend in _torch.process_group_backends(devices.HOST.place):
         for peer in set(range(backend.size())) - {backend.rank()}:
             with contextlib.suppress(RuntimeError):  # Gloo drops its connections on a timeout.
                 token = torch.empty(1, dtype=torch.uint8, device="cpu")

@@ -304,7 +304,7 @@ class Watchdog:
             backends = [communicator.backend for communicator in self._native()]
             for hardware in {communicator.hardware for communicator in self._native()}:
                 hardware.poison()
-                backends += _torch.torchs_backends(hardware.place)
+                backends += _torch.process_group_backends(hardware.place)
             if not teardown.abort_together(backends):
                 teardown.end_process(fault)
             self._tripped.set()

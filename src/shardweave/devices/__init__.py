@@ -27,7 +27,6 @@ def _made(kind: type[Device], place: torch.device) -> Device:
 
 def current(kind: str) -> Device:
     """This thread's device of a kind."""
-    place = (
-        torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
-    )
-    return of(place)
+    if kind == "cuda":
+        return of(torch.device(kind, torch.cuda.current_device()))
+    return of(torch.device(kind))

@@ -5,8 +5,8 @@ import functools
 import os
 import platform
 
-LARGEST_KEPT = 32 * 2**20
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+LARGEST_KEPT = 32 * 2**20  # Larger blocks are mapped on their own, and unmapped when freed.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # The numbers of these options of `mallopt`.
 
 
 @functools.cache
@@ -22,6 +22,6 @@ def keep_freed_pages() -> None:
 
 
 def return_freed_pages() -> None:
-    """Larger blocks are mapped apart, and would otherwise come on top of all that was kept."""
+    """Release the kept blocks. One above `LARGEST_KEPT` cannot reuse them, and would add to them."""
     if libc := _glibc():
         libc.malloc_trim(0)

@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -20,12 +20,16 @@ class Event(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def elapsed_time(self, end: Any, /) -> float:
+    def elapsed_time(self, end: Self, /) -> float:
         """In milliseconds."""
 
 
 class Device(ABC):
-    """One rank's device: its queue, its memory, its collectives and its kernels."""
+    """One rank's device: its queue, its memory, its collectives and its kernels.
+
+    There is one object for each device (see `devices.of`), so it can be a key. The defaults here
+    suit a device that has finished its work when a call returns.
+    """
 
     # Whether the host only queues work. Collectives then follow NCCL's rules: they match by order
     # alone, `wait()` may return before they end, and reading a value stops the host.
@@ -50,7 +54,7 @@ class Device(ABC):
         """Equal for devices that are equally fast, and draw the same numbers from one seed."""
 
     def serial_number(self) -> str | None:
-        """For a device that ranks cannot share, what tells it from all others."""
+        """What identifies the device, if two ranks must not share it. Otherwise None."""
         return None
 
     # The queue
@@ -71,11 +75,13 @@ class Device(ABC):
         self._is_poisoned = True
 
     def health(self) -> Tensor:
-        """1, or NaN if collectives were aborted before the queue got here. They then leave junk."""
+        """1, or NaN if collectives were aborted, and so left junk, before the queue got here."""
         value = math.nan if self._is_poisoned else 1.0
         return torch.full((), value, dtype=torch.float64, device=self.place)
 
-    def new_backend(self, store: _torch.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    def new_backend(
+        self, store: _torch.Store, rank: int, size: int, timeout: timedelta
+    ) -> _torch.Backend:
         """A communicator for this device's tensors."""
         return _torch.new_backend(store, rank, size, "gloo", timeout)
 
@@ -105,7 +111,7 @@ class Device(ABC):
 
     @contextlib.contextmanager
     def keeping_random_state(self) -> Iterator[None]:
-        """Whatever is drawn in here, on this device or on the host, leaves the user's streams be."""
+        """Restore the generators of this device and of the host when the block ends."""
         states = [(each, each.get_state()) for each in (torch.default_generator, self.generator)]
         try:
             yield
@@ -127,7 +133,7 @@ class Device(ABC):
     def add_product(
         self, total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        """`total + left @ right`, in the product's own pass over memory where dtypes allow."""
+        """`total + left @ right`, in place, and in one kernel where the dtypes allow."""
         if total is None:
             return torch.mm(left, right).to(dtype)
         if left.dtype == dtype:
@@ -139,7 +145,7 @@ class Device(ABC):
         """Whether fused attention takes fewer heads of keys and values than of queries."""
 
     def prefers_onednn(self) -> bool:
-        """For large fp32 matrix products."""
+        """Whether oneDNN is faster than torch's default for large fp32 matrix products."""
         return False
 
     def prefers_bf16(self) -> bool:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class _Files(NamedTuple):
+    """Where one version of control groups keeps its figures."""
+
     mount: str
     limit: str
     usage: str
@@ -21,7 +23,9 @@ _VERSION_1 = _Files(
 def free_bytes(system: Path = Path("/")) -> Iterator[int]:
     """What is left under the limit of this process's group, and of each group around it."""
     membership = system / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
@@ -29,14 +33,18 @@ def free_bytes(system: Path = Path("/")) -> Iterator[int]:
         relative = Path(group.lstrip("/"))
         for level in (relative, *relative.parents):
             folder = system / "sys/fs/cgroup" / files.mount / level
-            if (folder / files.limit).exists():
-                yield from _left_in(folder, files)
+            if (left := _left_in(folder, files)) is not None:
+                yield left
 
 
-def _left_in(folder: Path, files: _Files) -> Iterator[int]:
+def _left_in(folder: Path, files: _Files) -> int | None:
+    """None if the group has no limit."""
+    if not (folder / files.limit).exists():
+        return None
     limit = (folder / files.limit).read_text().strip()
-    if limit != "max":
-        report = folder / "memory.stat"
-        counts = dict(map(str.split, report.read_text().splitlines())) if report.exists() else {}
-        used = int((folder / files.usage).read_text()) - int(counts.get(files.cache, 0))
-        yield max(0, int(limit) - used)
+    if limit == "max":
+        return None
+    report = folder / "memory.stat"
+    counts = dict(map(str.split, report.read_text().splitlines())) if report.exists() else {}
+    used = int((folder / files.usage).read_text()) - int(counts.get(files.cache, 0))
+    return max(0, int(limit) - used)

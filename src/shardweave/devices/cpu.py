@@ -18,12 +18,12 @@ from shardweave import _torch
 from shardweave.devices import allocator, containers
 from shardweave.devices.base import Device, Event
 
-# Sums of larger made-up values drive exponentials into denormals, on which a CPU crawls.
+# Sums of larger made-up values drive exponentials into denormals, on which a CPU is slow.
 _SMALL = 1 / 32
 
 
-class Moment:
-    """An event on a device that has no queue."""
+class HostEvent:
+    """An event on a device that has no queue: it is complete as soon as it is recorded."""
 
     def __init__(self) -> None:
         self._seconds = time.perf_counter()
@@ -34,11 +34,13 @@ class Moment:
     def synchronize(self) -> None:
         return None
 
-    def elapsed_time(self, end: "Moment", /) -> float:
+    def elapsed_time(self, end: "HostEvent", /) -> float:
         return 1e3 * (end._seconds - self._seconds)
 
 
 class Cpu(Device):
+    """The host's processors. The ranks of a host each count on an equal share of its memory."""
+
     is_asynchronous = False
     process_group_backend = "gloo"
     compiler = "C++ compiler (install g++, or set CXX)"
@@ -51,7 +53,7 @@ class Cpu(Device):
         return f"CPU of {platform.node()}"
 
     def record_event(self, timed: bool = False) -> Event:
-        return Moment()
+        return HostEvent()
 
     def synchronize(self) -> None:
         return None

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +17,8 @@ _AMPERE = 8  # The first generation with bf16, TF32 and flash attention.
 
 
 class Cuda(Device):
+    """One GPU. Events are recorded on its current stream, and uploads never stop the host."""
+
     is_asynchronous = True
     process_group_backend = "cpu:gloo,cuda:nccl"
     compiler = "Triton"
@@ -27,7 +28,7 @@ class Cuda(Device):
         super().__init__(place)
         self._properties = torch.cuda.get_device_properties(place)
         # The GPU reads pinned memory when its queue reaches the copy, not when the host asks.
-        with torch.cuda.device(place):  # Or pinning would take memory on the first GPU.
+        with torch.cuda.device(place):  # Otherwise pinning takes memory on the first GPU.
             self._health = torch.ones((), dtype=torch.float64, device="cpu", pin_memory=True)
 
     def activate(self) -> None:
@@ -61,12 +62,15 @@ class Cuda(Device):
     def health(self) -> Tensor:
         return self._health.to(self.place, non_blocking=True)
 
-    def new_backend(self, store: _torch.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    def new_backend(
+        self, store: _torch.Store, rank: int, size: int, timeout: timedelta
+    ) -> _torch.Backend:
         return _torch.new_backend(store, rank, size, "nccl", timeout)
 
     def free_bytes(self, ranks_on_host: int) -> int:
         cached = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
-        return torch.cuda.mem_get_info(self.place)[0] + cached
+        free, _ = torch.cuda.mem_get_info(self.place)
+        return free + cached
 
     def peak_bytes(self, function: Callable[[], object]) -> int | None:
         torch.cuda.reset_peak_memory_stats(self.place)
@@ -105,7 +109,7 @@ class Cuda(Device):
         return torch.addmm(total, left, right, out_dtype=dtype, out=total)
 
     def shares_attention_heads(self, query: Tensor, value: Tensor) -> bool:
-        # Only flash attention and cuDNN do. Otherwise torch would take its unfused path.
+        # Only flash attention and cuDNN take them. Otherwise torch uses its unfused path.
         return (
             query.dtype in _HALVES
             and self._properties.major >= _AMPERE
