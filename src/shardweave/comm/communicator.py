@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardweave import _torch, devices
-from shardweave.comm.endpoint import UNUSED_TAG, Pending
+from shardweave.comm.endpoint import Pending
+from shardweave.comm.gloo import UNUSED_TAG
 from shardweave.comm.shm import ShmTransport
 from shardweave.comm.tree import Tree
 
@@ -87,6 +88,8 @@ class Communicator(Tree):
 
     def all_gather(self, pieces: Sequence[Tensor], label: str) -> Pending[None]:
         """Each piece has a row per member. This rank has written its own; fill the others."""
+        if self.size == 1:
+            return Pending(lambda: None)
         label, own = _sized(label, *pieces), [rows[self.index] for rows in pieces]
         if not self.native:
             theirs = [[rows[peer] for rows in pieces] for peer in self._peers]

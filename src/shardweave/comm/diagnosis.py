@@ -14,7 +14,7 @@ class Wait(NamedTuple):
     on_device: bool = False  # If so, a member that has started it may only have queued it.
 
 
-class TorchsCall(NamedTuple):
+class UserCall(NamedTuple):
     """A call into `torch.distributed` that the user has made, and that has not returned."""
 
     function: str
@@ -27,13 +27,13 @@ class Report(NamedTuple):
     # For each communicator, how many operations it has started, and the labels of the latest.
     history: Mapping[str, tuple[int, Sequence[str]]]
     # For each of torch's own process groups, how many collectives it has started.
-    torchs_counts: Mapping[str, int]
-    torchs_call: TorchsCall | None
+    group_counts: Mapping[str, int]
+    user_call: UserCall | None
 
     @classmethod
     def from_data(cls, data: Sequence[Any]) -> "Report":
         return cls(
-            data[0], data[1] and Wait(*data[1]), data[2], data[3], data[4] and TorchsCall(*data[4])
+            data[0], data[1] and Wait(*data[1]), data[2], data[3], data[4] and UserCall(*data[4])
         )
 
     def started(self, communicator: str) -> int:
@@ -74,20 +74,20 @@ def culprits(reports: Mapping[int, Report], rank: int) -> list[int]:
     return sorted(ends)
 
 
-def _ahead_in_torchs(reports: Mapping[int, Report], rank: int, other: int) -> list[str]:
+def _groups_ahead(reports: Mapping[int, Report], rank: int, other: int) -> list[str]:
     """The groups of torch's in which `other` has started a collective that `rank` has not."""
-    own, theirs = reports[rank].torchs_counts, reports[other].torchs_counts
+    own, theirs = reports[rank].group_counts, reports[other].group_counts
     return [group for group in own if theirs.get(group, 0) > own[group]]
 
 
 _EVERY_RANK = "Give every rank the same number of batches, and make each call on every rank."
 
 
-def deadlock_with_torchs(reports: Mapping[int, Report], rank: int) -> str | None:
+def deadlock_with_user_call(reports: Mapping[int, Report], rank: int) -> str | None:
     """Proof that a rank which `rank` waits for is itself waiting for `rank`, in torch's collective."""
     for other in absentees(reports, rank):
-        call = reports[other].torchs_call
-        if call and call.group in _ahead_in_torchs(reports, rank, other):
+        call = reports[other].user_call
+        if call and call.group in _groups_ahead(reports, rank, other):
             return (
                 f"Ranks are waiting for each other: rank {other} is in torch.distributed."
                 f"{call.function}, which rank {rank} has not called. {_EVERY_RANK}"
@@ -99,8 +99,8 @@ def deadlock_with_torchs(reports: Mapping[int, Report], rank: int) -> str | None
 def suspicion(reports: Mapping[int, Report], rank: int) -> str | None:
     """What looks like such a deadlock, but may yet end."""
     for other in culprits(reports, rank):
-        call = reports[other].torchs_call
-        if call or _ahead_in_torchs(reports, rank, other):
+        call = reports[other].user_call
+        if call or _groups_ahead(reports, rank, other):
             what = (
                 f"is in torch.distributed.{call.function}" if call else "has started a collective"
             )

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardweave.comm.endpoint import UNUSED_TAG, Endpoint, tag_of
+from shardweave.comm.endpoint import Endpoint, tag_of
+from shardweave.comm.gloo import UNUSED_TAG
 from shardweave.comm.watchdog import watchdog
 
 _LENGTH_BYTES = 8

@@ -25,7 +25,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from shardweave import _torch
-from shardweave.comm import diagnosis, teardown, torchs_calls
+from shardweave.comm import diagnosis, teardown, user_calls
 from shardweave.comm.diagnosis import Report, Wait
 from shardweave.comm.queued import DeviceQueue
 from shardweave.comm.store import SILENCE, Connection, Errands
@@ -48,7 +48,12 @@ class Watched(Protocol):
     labels: deque[str]
     hardware: Device
     native: bool
-    backend: Any
+
+    @property
+    def has_backend(self) -> bool: ...
+
+    @property
+    def backend(self) -> _torch.Backend: ...
 
     def hang_up(self) -> None: ...
 
@@ -153,7 +158,7 @@ class Watchdog:
         previous(kind, error, trace)
 
     def _native(self) -> list[Watched]:
-        return [each for each in self.communicators if each.native and each.backend is not None]
+        return [each for each in self.communicators if each.native and each.has_backend]
 
     def _stop(self) -> None:
         """At exit. Other ranks may still need what this one has queued."""
@@ -182,8 +187,8 @@ class Watchdog:
                 started,
                 labels if started == communicator.started else [],
             )
-        call = None if self.activity else torchs_calls.current(frame)
-        return Report(str(activity), wait, history, torchs_calls.counts(), call)
+        call = None if self.activity else user_calls.current(frame)
+        return Report(str(activity), wait, history, user_calls.counts(), call)
 
     def _watch(self) -> None:
         next_look = 0.0
@@ -269,7 +274,7 @@ class Watchdog:
         # A host that only its device holds up may still go on to join torch's collective.
         # Gloo counts sends too, so a report that is a moment old could mislead.
         is_settled = not wait.on_device and waited > GRACE
-        if is_settled and (fault := diagnosis.deadlock_with_torchs(reports, self.rank)):
+        if is_settled and (fault := diagnosis.deadlock_with_user_call(reports, self.rank)):
             return fault
         is_suspicious = waited > _SUSPICIOUS_SECONDS and wait != self._warned_of
         if is_suspicious and (text := diagnosis.suspicion(reports, self.rank)):
@@ -299,8 +304,8 @@ class Watchdog:
             self.fault = fault
             for communicator in self.communicators:
                 communicator.hang_up()
-            if torchs_calls.current(_main_frame()):
-                torchs_calls.interrupt(fault)
+            if user_calls.current(_main_frame()):
+                user_calls.interrupt(fault)
             backends = [communicator.backend for communicator in self._native()]
             for hardware in {communicator.hardware for communicator in self._native()}:
                 hardware.poison()
