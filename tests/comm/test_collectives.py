@@ -34,15 +34,15 @@ def test_a_row_keeps_tensors_apart_and_aligned(specs, ranks):
 
 @given(shapes, st.integers(0, 2), st.integers(1, 4))
 def test_a_split_cuts_as_chunk_does_and_joins_again(shape, dim, ranks):
-    split, whole = Split(shape, dim % len(shape), ranks), torch.randn(shape)
-    assert torch.equal(split.join(split.stack(whole)), whole)
+    split, tensor = Split(shape, dim % len(shape), ranks), torch.randn(shape)
+    assert torch.equal(split.join(split.stack(tensor)), tensor)
     parts = torch.full((ranks, *split.padded), torch.nan)
-    for target, source in split.spread(whole, parts):
+    for target, source in split.spread(tensor, parts):
         target.copy_(source)
-    assert torch.equal(parts, split.stack(whole))
-    for index, chunk in enumerate(whole.chunk(ranks, split.dim)):
-        assert torch.equal(split.part(whole, index), chunk)
-        assert torch.equal(split.trim(split.stack(whole)[index], index), chunk)
+    assert torch.equal(parts, split.stack(tensor))
+    for index, chunk in enumerate(tensor.chunk(ranks, split.dim)):
+        assert torch.equal(split.part(tensor, index), chunk)
+        assert torch.equal(split.trim(split.stack(tensor)[index], index), chunk)
 
 
 @pytest.mark.parametrize("route", ["sockets", "shared memory", "native"])
@@ -51,42 +51,42 @@ def test_buckets_round_trip(route):
     sw.init(device="cpu")
     hardware = strict.StrictCpu(devices.HOST.place) if route == "native" else devices.HOST
     communicator = Communicator("test" if route == "sockets" else "data", range(3), hardware)
-    assert bool(communicator.shelves) == (route == "shared memory")
+    assert bool(communicator.shared_memory) == (route == "shared memory")
     specs = [
         ((9,), 0, torch.bfloat16),
         ((7, 5), 1, torch.float32),
         ((2,), 0, torch.int64),
         ((301, 400), 0, torch.float32),
     ]
-    wholes = [torch.randint(100, shape).to(dtype) for shape, _, dtype in specs]
+    tensors = [torch.randint(100, shape).to(dtype) for shape, _, dtype in specs]
     splits = [Split(shape, dim, 3) for shape, dim, _ in specs]
-    parts = [split.part(whole, rank()) for split, whole in zip(splits, wholes)]
+    parts = [split.part(tensor, rank()) for split, tensor in zip(splits, tensors)]
     gathered = collectives.gather(
-        communicator, parts, splits, [w.dtype for w in wholes], "gather"
+        communicator, parts, splits, [t.dtype for t in tensors], "gather"
     ).wait()
-    assert all(map(torch.equal, gathered, wholes))
-    own = [whole.float() * rank() if rank() else None for whole in wholes]
+    assert all(map(torch.equal, gathered, tensors))
+    own = [tensor.float() * rank() if rank() else None for tensor in tensors]
     started, bucket = collectives.reduce_scatter(communicator, own, splits, torch.float32, "reduce")
     for split, total, part in zip(splits, bucket.parts(started.wait()), parts):
         assert torch.equal(split.trim(total, rank()), 3 * part.float())
-    received = communicator.all_to_all(torch.full((3,), rank()), [0, 1, 2], [rank()] * 3, "deal")
+    received = communicator.all_to_all(torch.full((3,), rank()), [0, 1, 2], [rank()] * 3, "rows")
     assert received.tolist() == [source for source in range(3) for _ in range(rank())]
 
 
 @on_ranks(2)
-def test_a_place_in_shared_memory_is_reused_only_once_it_is_read():
+def test_a_slot_in_shared_memory_is_reused_only_once_it_is_read():
     sw.init(device="cpu")
     communicator, width = Communicator("data", range(2)), 2**16
     unread = {}
 
     def send(*numbers):
-        """Returns the places in all. The ranks meet around it, so no read races with a send."""
+        """Returns the number of slots. Ranks meet before and after, so no read races a send."""
         communicator.swap(None)
         for number in numbers:
             rows = torch.full((2, width), number + 10.0 * rank())
             unread[number] = rows, communicator.all_gather([rows], "gather")
         communicator.swap(None)
-        return len(communicator.shelves._places[4 * width])
+        return len(communicator.shared_memory._slots[4 * width])
 
     def read(*numbers):
         for number in reversed(numbers) if rank() else numbers:
@@ -104,12 +104,12 @@ def test_a_place_in_shared_memory_is_reused_only_once_it_is_read():
 
 
 @on_ranks(3)
-def test_a_gathered_part_is_shelved_once_and_kept_for_its_slowest_reader():
+def test_a_gathered_part_is_written_once_and_kept_for_its_slowest_reader():
     sw.init(device="cpu")
     communicator, width = Communicator("data", range(3)), 2**16
     pieces = [torch.full((3, width), float(number + 10 * rank())) for number in range(3)]
     first = communicator.all_gather(pieces[:1], "first")
-    assert len(communicator.shelves._places[4 * width]) == 1
+    assert len(communicator.shared_memory._slots[4 * width]) == 1
     if rank() != 2:
         first.wait()
     for rows in pieces[1:]:
@@ -130,7 +130,7 @@ def test_all_ranks_use_sockets_if_one_cannot_share_memory(obstacle):
         if rank():
             patch.setattr(shm, obstacle, refuse)
         communicator = Communicator("data", range(2))
-    assert communicator.shelves is None
+    assert communicator.shared_memory is None
     assert communicator.all_reduce([torch.ones(2**16)], "sum").wait()[0].mean() == 2
 
 

@@ -9,80 +9,109 @@ import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardweave import _torch, devices
+from shardweave._torch import Work
 from shardweave.comm.endpoint import Pending
 from shardweave.comm.gloo import UNUSED_TAG
 from shardweave.comm.shm import ShmTransport
 from shardweave.comm.tree import Tree
 
-Parcels = Sequence[Sequence[Tensor]]
-_BULKY = ("data", "compiled")  # The purposes of communicators that carry weights and gradients.
+Message = Sequence[Tensor]  # What one rank sends to one other in one operation.
+_BULK_PURPOSES = ("data", "compiled")  # Of the communicators that carry weights and gradients.
 
 
 class Communicator(Tree):
+    """Collectives on the device's tensors, among one group of ranks.
+
+    An operation that returns a `Pending` has only started. Until that is waited for, its inputs
+    must not be edited and its outputs must not be read.
+    """
+
     def __init__(
         self, purpose: str, ranks: Sequence[int], hardware: devices.Device = devices.HOST
     ) -> None:
         super().__init__(purpose, ranks, hardware)
         self.native |= self.is_dry  # The fake backend has collectives, but moves no message.
-        self.shelves: ShmTransport | None = None
-        if self.size > 1 and purpose in _BULKY and not self.native:
-            self.shelves = ShmTransport.open(self.index, self.swap)
+        self.shared_memory: ShmTransport | None = None
+        if self.size > 1 and purpose in _BULK_PURPOSES and not self.native:
+            self.shared_memory = ShmTransport.open(self.index, self.swap)
 
-    def _start_native(self, label: str, starts: Sequence[Callable[[], Any]]) -> Pending[None]:
+    def _start_native(self, label: str, starts: Sequence[Callable[[], Work]]) -> Pending[None]:
         return self._start(label, lambda _: _torch.coalesced(self.backend, starts), tagged=False)
 
-    def _trade(
+    def _exchange(
         self,
-        outgoing: Parcels,
-        incoming: Parcels,
+        outgoing: Sequence[Message],
+        incoming: Sequence[Message],
         label: str,
-        use: Callable[[Parcels], None] | None = None,
+        consume: Callable[[Sequence[Message]], None] | None = None,
     ) -> Pending[None]:
-        """Send each peer its tensors and receive its own. Both are in the order of `_peers`.
+        """Send a message to each peer and receive one from each, both in the order of `_peers`.
 
-        With `use`, what arrives is shown to it, and need not be in `incoming`.
+        `consume` is called with the messages that arrived. It reads those in shared memory in
+        place, so with it `incoming` may be left unfilled.
         """
-        if (shelves := self.shelves) is None:
-            return self._wire(outgoing, incoming, label).then(lambda _: use and use(incoming))
-        sent: list[Sequence[Tensor]] = []
-        for _, run in groupby(zip(self._peers, outgoing), key=lambda pair: id(pair[1])):
-            readers, (parcel, *_) = zip(*run)  # What several peers get is shelved once.
-            shelved = [shelves.put(parcel, readers)] if shelves.suit(parcel) else parcel
-            sent += [shelved] * len(readers)
-        places = [
-            [torch.tensor([0], device="cpu")] if shelves.suit(parcel) else parcel
-            for parcel in incoming
-        ]
+        memory = self.shared_memory
+        if memory is None:
+            started = self._exchange_by_socket(outgoing, incoming, label)
+            if consume is None:
+                return started
+            return started.then(lambda _: consume(incoming))
+        offsets = {
+            position: torch.tensor([0], device="cpu")
+            for position, message in enumerate(incoming)
+            if memory.carries(message)
+        }
+        expected = list(incoming)
+        for position, offset in offsets.items():
+            expected[position] = [offset]
 
-        def take(_: None) -> None:
+        def read(_: None) -> None:
             with contextlib.ExitStack() as stack:
                 arrived = list(incoming)
-                for at, (peer, place, parcel) in enumerate(zip(self._peers, places, incoming)):
-                    if place is not parcel:
-                        arrived[at] = stack.enter_context(shelves.read(peer, place[0], parcel))
-                        if not use:
-                            _torch.copy_each(list(parcel), list(arrived[at]))
-                if use:
-                    use(arrived)
+                for position, offset in offsets.items():
+                    peer, message = self._peers[position], incoming[position]
+                    arrived[position] = stack.enter_context(memory.read(peer, offset, message))
+                    if consume is None:
+                        _torch.copy_each(message, arrived[position])
+                if consume is not None:
+                    consume(arrived)
 
-        return self._wire(sent, places, label).then(take)
+        sent = self._write_shared(memory, outgoing)
+        return self._exchange_by_socket(sent, expected, label).then(read)
 
-    def _wire(self, outgoing: Parcels, incoming: Parcels, label: str) -> Pending[None]:
-        def post(tag: int) -> list[Any]:
-            # A send waits for word that its receive is posted; that word must not queue behind data.
-            return [
-                move([tensor], peer, (tag + number) % UNUSED_TAG)
-                for move, parcels in ((self._host.recv, incoming), (self._host.send, outgoing))
-                for peer, tensors in zip(self._peers, parcels)
-                for number, tensor in enumerate(tensors)
-            ]
+    def _write_shared(self, memory: ShmTransport, outgoing: Sequence[Message]) -> list[Message]:
+        """Put messages in shared memory, and return `outgoing` with their offsets in their place.
+
+        A message that goes to several peers in a row is written once.
+        """
+        sent: list[Message] = []
+        for _, run in groupby(range(len(outgoing)), key=lambda position: id(outgoing[position])):
+            positions = list(run)
+            message = outgoing[positions[0]]
+            if memory.carries(message):
+                readers = [self._peers[position] for position in positions]
+                message = [memory.write(message, readers)]
+            sent += [message] * len(positions)
+        return sent
+
+    def _exchange_by_socket(
+        self, outgoing: Sequence[Message], incoming: Sequence[Message], label: str
+    ) -> Pending[None]:
+        def post(tag: int) -> list[Work]:
+            # Receives come first: gloo sends only once the peer has announced its receive, and that
+            # announcement must not queue behind data.
+            works = []
+            for move, messages in ((self._host.recv, incoming), (self._host.send, outgoing)):
+                for peer, message in zip(self._peers, messages):
+                    for number, tensor in enumerate(message):
+                        works.append(move([tensor], peer, (tag + number) % UNUSED_TAG))
+            return works
 
         return self._start(label, post, tagged=True)
 
@@ -93,7 +122,7 @@ class Communicator(Tree):
         label, own = _sized(label, *pieces), [rows[self.index] for rows in pieces]
         if not self.native:
             theirs = [[rows[peer] for rows in pieces] for peer in self._peers]
-            return self._trade([own] * len(self._peers), theirs, label)
+            return self._exchange([own] * len(self._peers), theirs, label)
         starts = [
             partial(_torch.all_gather, self.backend, rows.view(-1), row)
             for rows, row in zip(pieces, own)
@@ -114,24 +143,26 @@ class Communicator(Tree):
             return self._start_native(label, starts).then(lambda _: totals)
         others = [list(map(torch.empty_like, own)) for _ in self._peers[1:]]
 
-        def add_up(arrived: Parcels) -> None:
+        def add_up(arrived: Sequence[Message]) -> None:
             for total, first, mine in zip(totals, arrived[0], own):
                 torch.add(first, mine.detach(), out=total)
             for terms in arrived[1:]:
                 _torch.add_each(totals, list(terms))
 
         theirs = [[rows[peer] for rows in pieces] for peer in self._peers]
-        return self._trade(theirs, [totals, *others], label, add_up).then(lambda _: totals)
+        return self._exchange(theirs, [totals, *others], label, add_up).then(lambda _: totals)
 
     def all_reduce(self, pieces: list[Tensor], label: str) -> Pending[list[Tensor]]:
         """Sum in place. All members end with the same bits."""
         label = _sized(label, *pieces)
+        if self.size == 1:
+            return Pending(lambda: pieces)
         if self.native:
-            starts = [lambda piece=piece: self.backend.allreduce([piece]) for piece in pieces]
+            starts = [partial(self.backend.allreduce, [piece]) for piece in pieces]
             started = self._start_native(label, starts)
         elif self.size == 2:
             other = list(map(torch.empty_like, pieces))
-            started = self._trade(
+            started = self._exchange(
                 [pieces], [other], label, lambda arrived: _torch.add_each(pieces, list(arrived[0]))
             )
         else:
@@ -141,7 +172,7 @@ class Communicator(Tree):
         return started.then(lambda _: pieces)
 
     def broadcast(self, tensor: Tensor, source: int, label: str) -> Pending[None]:
-        """`source` is an index among the members."""
+        """Overwrite `tensor` with that of the member whose index is `source`."""
         options = dist.BroadcastOptions()
         options.rootRank = source
         data = tensor.view(-1).view(torch.uint8)
@@ -150,10 +181,13 @@ class Communicator(Tree):
         )
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int], label: str) -> Tensor:
-        """Between hosts: deal out `rows` by the counts in `sent`, and take in by `received`."""
+        """Send `sent[i]` of `rows` to member i, and return the `received[i]` rows from each.
+
+        It takes the host's tensors, and blocks.
+        """
         result = rows.new_empty(sum(received), *rows.shape[1:])
         outgoing, incoming = rows.split(sent), result.split(received)
-        started = self._trade(
+        started = self._exchange(
             [[outgoing[peer]] for peer in self._peers],
             [[incoming[peer]] for peer in self._peers],
             label,
@@ -168,9 +202,10 @@ class Communicator(Tree):
         return self._start(
             _sized(label, tensor),
             lambda tag: [move([tensor], 1 - self.index, tag)],
-            not self.native,
+            tagged=not self.native,
         )
 
 
 def _sized(label: str, *tensors: Tensor) -> str:
+    """With the size in the label, ranks whose sizes differ get an error."""
     return f"{label} ({sum(tensor.nbytes for tensor in tensors)} bytes)"

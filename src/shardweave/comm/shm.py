@@ -1,7 +1,8 @@
 """Shared memory between the CPU ranks of one host, where a socket would cost several copies.
 
-A sender leaves a parcel on its own shelf and sends only its place. Each receiver reads the parcel
-there and clears its own mark. Order, matching and faults remain the communicator's business.
+A sender copies a message, which is a list of tensors, into a slot of its own memory, and sends only
+the slot's offset through the socket. Each receiver reads the message in place, and then clears its
+unread flag. The communicator still orders and matches operations, and reports faults.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +20,20 @@ from torch import Tensor
 from shardweave import _torch
 from shardweave.comm.packing import Row
 
-# Below this a copy saves nothing, and above it a place would tie up too much memory.
-_PARCEL_BYTES = range(2**16, 2**25)
+# Smaller messages are as quick through a socket, and larger ones would tie up too much memory.
+_MESSAGE_BYTES = range(2**16, 2**25)
 _ADDRESS_SPACE = 2**36  # Only the pages that are written take memory.
-_MARK_BYTES = 256  # Before each parcel, one for each member: 1 until that member has read it.
+_FLAG_BYTES = (
+    256  # A slot starts with a byte for each member, which is 1 until that one has read it.
+)
+
+
+class _Offer(NamedTuple):
+    """How the other members can find one member's memory."""
+
+    host: list[str]
+    path: str
+    name: str  # Random, so that no other file at that path is mistaken for it.
 
 
 def _host() -> list[str]:
@@ -40,58 +51,88 @@ def _mapped(path: str, name: str) -> mmap.mmap:
     return memory
 
 
+def _map_all(offers: Sequence[_Offer | None]) -> list[mmap.mmap] | None:
+    """Every member's memory, or None if this rank cannot map them all."""
+    made = [offer for offer in offers if offer is not None]
+    if len(made) < len(offers) or len(made) > _FLAG_BYTES:
+        return None
+    if any(offer.host != made[0].host for offer in made):
+        return None
+    try:
+        return [_mapped(offer.path, offer.name) for offer in made]
+    except OSError:
+        return None
+
+
 class ShmTransport:
+    """This rank's mapping of every member's memory, and the slots in its own.
+
+    Only a memory's owner writes messages to it. A slot is reused once all its readers have cleared
+    their flags, and is never freed.
+    """
+
     def __init__(self, memories: Sequence[mmap.mmap], index: int) -> None:
         self._memories, self._index = memories, index
-        self._places: dict[int, list[int]] = defaultdict(list)  # By size, a power of two.
+        self._slots: dict[int, list[int]] = defaultdict(list)  # Offsets by size, a power of two.
         self._used = 0
 
     @classmethod
-    def open(cls, index: int, share: Callable[[Any], list[Any]]) -> "ShmTransport | None":
-        """None, for every member, unless all can map each other's. `share` swaps JSON among them."""
-        name, offer, memories = f"shardweave-{secrets.token_hex(8)}", None, None
-        with contextlib.ExitStack() as stack:
+    def open(cls, index: int, share: Callable[[object], list[Any]]) -> "ShmTransport | None":
+        """None, for every member, unless all can map each other's memory.
+
+        `share` is a collective that returns every member's value, through JSON.
+        """
+        name, own = f"shardweave-{secrets.token_hex(8)}", None
+        with contextlib.ExitStack() as stack:  # The file stays open until all have mapped it.
             with contextlib.suppress(OSError, AttributeError):  # Only Linux has these.
                 descriptor = os.memfd_create(name)
                 stack.callback(os.close, descriptor)
                 os.ftruncate(descriptor, _ADDRESS_SPACE)
-                offer = [_host(), f"/proc/{os.getpid()}/fd/{descriptor}", name]
-            offers = share(offer)
-            together = offer and all(other and other[0] == offer[0] for other in offers)
-            if together and len(offers) <= _MARK_BYTES:
-                with contextlib.suppress(OSError):
-                    memories = [_mapped(*other[1:]) for other in offers]
-            return cls(memories, index) if all(share(bool(memories))) and memories else None
+                own = _Offer(_host(), f"/proc/{os.getpid()}/fd/{descriptor}", name)
+            memories = _map_all([_Offer(*offer) if offer else None for offer in share(own)])
+            all_have_mapped = all(share(memories is not None))
+        if memories is None or not all_have_mapped:
+            return None
+        return cls(memories, index)
 
     @staticmethod
-    def suit(parcel: Sequence[Tensor]) -> bool:
-        return sum(tensor.nbytes for tensor in parcel) in _PARCEL_BYTES
+    def carries(message: Sequence[Tensor]) -> bool:
+        """Whether a message goes through shared memory. Its size decides, so both ends agree."""
+        return sum(tensor.nbytes for tensor in message) in _MESSAGE_BYTES
 
-    def put(self, parcel: Sequence[Tensor], readers: Sequence[int]) -> Tensor:
-        """Returns the place, to be sent to the readers."""
-        row, memory = _row(parcel), self._memories[self._index]
-        size = 1 << (row.nbytes - 1).bit_length()
-        free = (at for at in self._places[size] if memory.find(b"\1", at, at + _MARK_BYTES) < 0)
-        if (place := next(free, None)) is None:
-            place, self._used = self._used, self._used + _MARK_BYTES + size
-            self._places[size].append(place)
+    def write(self, message: Sequence[Tensor], readers: Sequence[int]) -> Tensor:
+        """Copy a message into a slot, and return the slot's offset, to be sent to the readers."""
+        row, memory = _row(message), self._memories[self._index]
+        offset = self._free_slot(row.nbytes)
         for reader in readers:
-            memory[place + reader] = 1
-        _torch.copy_each(_views(memory, place, row), list(parcel))
-        return torch.tensor([place], device="cpu")
+            memory[offset + reader] = 1
+        _torch.copy_each(_views(memory, offset, row), list(message))
+        return torch.tensor([offset], device="cpu")
 
     @contextlib.contextmanager
-    def read(self, sender: int, place: Tensor, like: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """The parcel where it lies. Afterwards the sender may write over it."""
+    def read(self, sender: int, offset: Tensor, like: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Views of a message in the sender's memory. After the block it may be overwritten."""
         memory = self._memories[sender]
-        yield _views(memory, int(place), _row(like))
-        memory[int(place) + self._index] = 0
+        yield _views(memory, int(offset), _row(like))
+        memory[int(offset) + self._index] = 0
+
+    def _free_slot(self, nbytes: int) -> int:
+        """The offset of a slot that no member has yet to read. It is added if there is none."""
+        memory = self._memories[self._index]
+        size = 1 << (nbytes - 1).bit_length()
+        for offset in self._slots[size]:
+            if memory.find(b"\1", offset, offset + _FLAG_BYTES) < 0:
+                return offset
+        offset = self._used
+        self._used += _FLAG_BYTES + size
+        self._slots[size].append(offset)
+        return offset
 
 
-def _row(parcel: Sequence[Tensor]) -> Row:
-    return Row([tensor.shape for tensor in parcel], [tensor.dtype for tensor in parcel])
+def _row(message: Sequence[Tensor]) -> Row:
+    return Row([tensor.shape for tensor in message], [tensor.dtype for tensor in message])
 
 
-def _views(memory: mmap.mmap, place: int, row: Row) -> list[Tensor]:
-    start = place + _MARK_BYTES
+def _views(memory: mmap.mmap, offset: int, row: Row) -> list[Tensor]:
+    start = offset + _FLAG_BYTES
     return row.views(torch.frombuffer(memory, dtype=torch.uint8, count=row.nbytes, offset=start))
