@@ -9,7 +9,7 @@ from torch import Tensor
 from shardweave import _torch
 from shardweave.comm.communicator import Communicator
 from shardweave.comm.endpoint import Pending
-from shardweave.comm.packing import Row, Split
+from shardweave.comm.packing import Copy, Row, Split
 from shardweave.plan import buckets
 
 # Gloo takes many tensors in one exchange, and from this size one is quicker sent than copied.
@@ -17,7 +17,11 @@ _UNPACKED_BYTES = 2**16
 
 
 class Bucket:
-    """Which tensors travel from their own memory, and where the others lie in one packed piece."""
+    """How some tensors are laid out as pieces, the buffers that a collective moves.
+
+    Each large tensor is a piece of its own. The small ones are packed into one more, which comes
+    last. `unpacked` and `packed` are indices into `splits`.
+    """
 
     def __init__(
         self, communicator: Communicator, splits: Sequence[Split], dtypes: Sequence[torch.dtype]
@@ -27,14 +31,15 @@ class Bucket:
         if len(splits) == 1:
             smallest = 1
         self.splits = splits
-        self.loose = [index for index, nbytes in enumerate(sizes) if nbytes >= smallest]
+        self.unpacked = [index for index, nbytes in enumerate(sizes) if nbytes >= smallest]
         self.packed = [index for index, nbytes in enumerate(sizes) if nbytes < smallest]
         self.row = Row([splits[i].padded for i in self.packed], [dtypes[i] for i in self.packed])
 
     def parts(self, pieces: Sequence[Tensor]) -> list[Tensor]:
         """Each tensor's padded part, from one row of every piece."""
-        found = {i: piece.view(self.splits[i].padded) for i, piece in zip(self.loose, pieces)}
-        found.update(zip(self.packed, self.row.views(pieces[-1]) if self.packed else ()))
+        found = {i: piece.view(self.splits[i].padded) for i, piece in zip(self.unpacked, pieces)}
+        if self.packed:
+            found.update(zip(self.packed, self.row.views(pieces[-1])))
         return [found[index] for index in range(len(found))]
 
 
@@ -45,23 +50,21 @@ def gather(
     dtypes: Sequence[torch.dtype],
     label: str,
 ) -> Pending[list[Tensor]]:
-    """The whole tensors of which this rank has `parts`, cast as they are copied in."""
+    """The unsharded tensors of which this rank has `parts`, cast as they are copied in."""
     if communicator.size == 1 or not parts:
         return Pending(lambda: [part.to(dtype) for part, dtype in zip(parts, dtypes)])
-    own, device, bucket = (
-        communicator.index,
-        communicator.device,
-        Bucket(communicator, splits, dtypes),
-    )
+    own, device = communicator.index, communicator.device
+    bucket = Bucket(communicator, splits, dtypes)
 
     def stack_for(index: int) -> Tensor:
         return torch.empty(
             communicator.size, *splits[index].padded, dtype=dtypes[index], device=device
         )
 
-    stacks = {index: stack_for(index) for index in bucket.loose}
+    stacks = {index: stack_for(index) for index in bucket.unpacked}
     pieces = [stack.view(communicator.size, -1) for stack in stacks.values()]
-    pieces += [bucket.row.allocate(device, communicator.size)] if bucket.packed else []
+    if bucket.packed:
+        pieces.append(bucket.row.allocate(device, communicator.size))
     slots = bucket.parts([piece[own] for piece in pieces])
     _torch.copy_each([split.trim(slot, own) for split, slot in zip(splits, slots)], list(parts))
 
@@ -73,46 +76,55 @@ def gather(
             )
         return [split.join(stacks[index]) for index, split in enumerate(splits)]
 
-    return communicator.all_gather([piece.view(torch.uint8) for piece in pieces], label).then(
-        unpack
-    )
+    started = communicator.all_gather([piece.view(torch.uint8) for piece in pieces], label)
+    return started.then(unpack)
+
+
+def _copy_all(copies: Sequence[Copy]) -> None:
+    _torch.copy_each([copy.target for copy in copies], [copy.source for copy in copies])
 
 
 def _fill(slots: Sequence[Tensor], tensors: Sequence[Tensor | None]) -> None:
+    copies = []
     for slot, tensor in zip(slots, tensors):
         if tensor is None:
             slot.zero_()
-    if pairs := [(slot, tensor) for slot, tensor in zip(slots, tensors) if tensor is not None]:
-        _torch.copy_each([slot for slot, _ in pairs], [tensor for _, tensor in pairs])
+        else:
+            copies.append(Copy(slot, tensor))
+    _copy_all(copies)
 
 
 def reduce_scatter(
     communicator: Communicator,
-    wholes: Sequence[Tensor | None],
+    tensors: Sequence[Tensor | None],
     splits: Sequence[Split],
     dtype: torch.dtype,
     label: str,
 ) -> tuple[Pending[list[Tensor]], Bucket]:
-    """This rank's row of each summed piece, and the bucket that reads them. None is zeros."""
+    """This rank's row of each summed piece, and the bucket whose `parts` unpacks them.
+
+    `tensors` are unsharded, and None stands for zeros.
+    """
     bucket = Bucket(communicator, splits, [dtype] * len(splits))
     pieces = []
-    for index in bucket.loose:
+    for index in bucket.unpacked:
         split = splits[index]
-        if (whole := wholes[index]) is None:
+        if (unsharded := tensors[index]) is None:
             stack = torch.zeros(
                 communicator.size, *split.padded, dtype=dtype, device=communicator.device
             )
         else:
-            stack = split.stack(whole)
+            stack = split.stack(unsharded)
         pieces.append(stack.to(dtype).contiguous().view(communicator.size, -1))
     if bucket.packed:
-        buffer, pairs = bucket.row.allocate(communicator.device, communicator.size), []
+        buffer = bucket.row.allocate(communicator.device, communicator.size)
+        copies: list[Copy] = []
         for index, slot in zip(bucket.packed, bucket.row.views(buffer)):
-            if (whole := wholes[index]) is None:
+            if (unsharded := tensors[index]) is None:
                 slot.zero_()
             else:
-                pairs += splits[index].spread(whole, slot)
-        _torch.copy_each([target for target, _ in pairs], [source for _, source in pairs])
+                copies += splits[index].spread(unsharded, slot)
+        _copy_all(copies)
         pieces.append(buffer.view(dtype))
     return communicator.reduce_scatter(pieces, label), bucket
 
@@ -124,7 +136,7 @@ def all_reduce(
     dtype: torch.dtype,
     label: str,
 ) -> Pending[list[Tensor]]:
-    """The sum of each tensor over the communicator, in new memory. None is zeros."""
+    """The sum of each tensor over the communicator, in new memory. None stands for zeros."""
     row = Row(shapes, [dtype] * len(shapes))
     buffer = row.allocate(communicator.device)
     views = row.views(buffer)

@@ -11,6 +11,11 @@ from torch import Tensor
 ALIGNMENT = 16
 
 
+class Copy(NamedTuple):
+    target: Tensor
+    source: Tensor
+
+
 class Split(NamedTuple):
     """A tensor cut along `dim` as `torch.chunk` would: equal parts, then a short one, then none."""
 
@@ -20,6 +25,7 @@ class Split(NamedTuple):
 
     @property
     def chunk(self) -> int:
+        """The length of a full part along `dim`."""
         return -(-self.shape[self.dim] // self.ranks)
 
     @property
@@ -32,55 +38,69 @@ class Split(NamedTuple):
         start = min(rank * self.chunk, self.shape[self.dim])
         return start, min(self.chunk, self.shape[self.dim] - start)
 
-    def part(self, whole: Tensor, rank: int) -> Tensor:
-        return whole.narrow(self.dim, *self.extent(rank))
+    def part(self, unsharded: Tensor, rank: int) -> Tensor:
+        """A view of one rank's part."""
+        return unsharded.narrow(self.dim, *self.extent(rank))
 
     def trim(self, padded: Tensor, rank: int) -> Tensor:
-        length = self.extent(rank)[1]
+        """One rank's part without its padding."""
+        _, length = self.extent(rank)
         return padded if length == self.chunk else padded.narrow(self.dim, 0, length)
 
     def join(self, parts: Tensor) -> Tensor:
-        """The whole tensor from its padded parts, which are stacked on dimension 0."""
-        whole = parts.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
-        return whole.narrow(self.dim, 0, self.shape[self.dim]).contiguous()
+        """The unsharded tensor from its padded parts, which are stacked on dimension 0."""
+        unsharded = parts.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
+        return unsharded.narrow(self.dim, 0, self.shape[self.dim]).contiguous()
 
-    def spread(self, whole: Tensor, parts: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Zero the padding in `parts`, and list the targets and sources that copy `whole` there."""
+    def spread(self, unsharded: Tensor, parts: Tensor) -> list[Copy]:
+        """Zero the padding in `parts`, and list the copies that make it `stack(unsharded)`."""
         full, rest = divmod(self.shape[self.dim], self.chunk or 1)
-        even = whole.narrow(self.dim, 0, full * self.chunk).unflatten(self.dim, (full, self.chunk))
-        pairs = [(parts[:full], even.movedim(self.dim, 0))]
+        even = unsharded.narrow(self.dim, 0, full * self.chunk).unflatten(
+            self.dim, (full, self.chunk)
+        )
+        copies = [Copy(parts[:full], even.movedim(self.dim, 0))]
         if full < self.ranks:
             parts[full:].zero_()
         if rest:
-            pairs.append((self.trim(parts[full], full), self.part(whole, full)))
-        return pairs
+            copies.append(Copy(self.trim(parts[full], full), self.part(unsharded, full)))
+        return copies
 
-    def stack(self, whole: Tensor) -> Tensor:
+    def stack(self, unsharded: Tensor) -> Tensor:
         """The inverse of `join`, padded with zeros."""
         if missing := self.chunk * self.ranks - self.shape[self.dim]:
-            zeros = whole.new_zeros(*self.shape[: self.dim], missing, *self.shape[self.dim + 1 :])
-            whole = torch.cat([whole, zeros], self.dim)
-        return torch.unflatten(whole, self.dim, (self.ranks, self.chunk)).movedim(self.dim, 0)
+            zeros = unsharded.new_zeros(
+                *self.shape[: self.dim], missing, *self.shape[self.dim + 1 :]
+            )
+            unsharded = torch.cat([unsharded, zeros], self.dim)
+        return torch.unflatten(unsharded, self.dim, (self.ranks, self.chunk)).movedim(self.dim, 0)
+
+
+class _Slot(NamedTuple):
+    offset: int
+    nbytes: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 class Row:
-    """Where each tensor lies in a row of bytes."""
+    """Where each tensor lies in a row of bytes. It owns no memory, and every offset is aligned."""
 
     def __init__(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]) -> None:
-        self._slots = []
+        self._slots: list[_Slot] = []
         self.nbytes = 0
         for shape, dtype in zip(shapes, dtypes, strict=True):
             nbytes = math.prod(shape) * dtype.itemsize
-            self._slots.append((self.nbytes, nbytes, dtype, tuple(shape)))
+            self._slots.append(_Slot(self.nbytes, nbytes, dtype, tuple(shape)))
             self.nbytes += -(-nbytes // ALIGNMENT) * ALIGNMENT
 
     def allocate(self, device: torch.device, *rows: int) -> Tensor:
+        """An uninitialized buffer of one row, or with the leading dimensions `rows`."""
         return torch.empty(*rows, max(self.nbytes, ALIGNMENT), dtype=torch.uint8, device=device)
 
     def views(self, buffer: Tensor) -> list[Tensor]:
         """The tensors inside a buffer. If it has several rows, each view has as many."""
         data, rows = buffer.view(torch.uint8), buffer.shape[:-1]
         return [
-            data.narrow(-1, offset, nbytes).view(dtype).view((*rows, *shape))
-            for offset, nbytes, dtype, shape in self._slots
+            data.narrow(-1, slot.offset, slot.nbytes).view(slot.dtype).view((*rows, *slot.shape))
+            for slot in self._slots
         ]
