@@ -1,11 +1,11 @@
-"""Small talk between ranks: JSON on the host, so nothing is unpickled and no GPU waits."""
+"""Control messages between ranks: JSON on the host, so nothing is unpickled and no GPU waits."""
 
 import contextlib
 import json
 import operator
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 from shardweave import errors
 from shardweave.cache import digest
@@ -15,22 +15,45 @@ from shardweave.comm.watchdog import watchdog
 from shardweave.errors import RankError, ShardweaveError
 
 
+T = TypeVar("T")
+
+
+class _Failure(NamedTuple):
+    rank: int
+    kind: str  # The name of a class in `errors`.
+    text: str
+
+
 class _Envelope(TypedDict):
-    doing: dict[str, int]  # Each occasion that ranks came for, and the first to come for it.
-    failure: tuple[int, str, str] | None  # The first rank with an error, its class and its text.
-    value: Any
+    """What some ranks have sent to one `fold`, merged."""
+
+    doing: dict[str, int]  # Each occasion that was given, and the first rank that gave it.
+    failure: _Failure | None  # Of the first rank with an error. JSON turns it into a list.
+    value: object
 
 
-def union(ours: list[Any], theirs: list[Any]) -> list[Any]:
+class _Difference(NamedTuple):
+    path: list[str]
+    ours: object
+    theirs: object
+
+
+def union(ours: list[T], theirs: list[T]) -> list[T]:
     """A merge whose result grows with the distinct values, not with the ranks."""
     return ours + [each for each in theirs if each not in ours]
 
 
 class Control:
-    """Ranks that come for different occasions, or with an error, all raise, and all can go on."""
+    """Collectives on small Python values, by which ranks agree, or fail together.
+
+    Each call names its `occasion`, a phrase such as "saving a checkpoint". If the ranks' occasions
+    differ, or one passes an error, all raise, and the connections stay usable. Values travel as
+    JSON, so tuples come back as lists, and keys as strings.
+    """
 
     def __init__(self, ranks: Sequence[int]) -> None:
         self._communicator = Tree("control", ranks)
+        # It carries nothing and is never closed, so it breaks only when a rank dies.
         self._lifeline = Endpoint("lifeline", ranks)
         self.ranks, self.index = self._communicator.ranks, self._communicator.index
 
@@ -40,8 +63,8 @@ class Control:
     def fold(
         self,
         occasion: str,
-        value: Any,
-        merge: Callable[[Any, Any], Any],
+        value: object,
+        merge: Callable[[Any, Any], object],
         error: Exception | None = None,
     ) -> Any:
         """All ranks' values merged into one, in the order of the ranks."""
@@ -56,7 +79,7 @@ class Control:
         rank = self.ranks[self.index]
         own: _Envelope = {
             "doing": {occasion: rank},
-            "failure": (rank, *_described(error)) if error else None,
+            "failure": _failure_of(rank, error) if error else None,
             "value": value,
         }
         with watchdog.doing(watchdog.activity or occasion):
@@ -68,29 +91,30 @@ class Control:
         if error:
             raise error
         if outcome["failure"]:
-            rank, name, text = outcome["failure"]
-            kind: type[ShardweaveError] = getattr(errors, name)
-            raise kind(f"Rank {rank} failed while {occasion}: {text}")
+            failure = _Failure(*outcome["failure"])
+            kind: type[ShardweaveError] = getattr(errors, failure.kind)
+            raise kind(f"Rank {failure.rank} failed while {occasion}: {failure.text}")
         return outcome["value"]
 
-    def share(self, occasion: str, value: Any = None) -> list[Any]:
+    def share(self, occasion: str, value: object = None) -> list[Any]:
         """Every rank's `value`. That grows with the ranks, so a steady step uses `fold`."""
         values: list[Any] = self.fold(occasion, [value], operator.add)
         return values
 
-    def agree(self, occasion: str, facts: Mapping[str, Any]) -> None:
+    def agree(self, occasion: str, facts: Mapping[str, object]) -> None:
         """Raise on every rank, with the first difference, unless all hold the same facts."""
         if len(self.fold(occasion, [digest(facts)], union)) > 1:
             views = self.share(occasion, json.loads(json.dumps(facts, default=str)))
             rank, view = next((r, view) for r, view in zip(self.ranks, views) if view != views[0])
-            path, ours, theirs = _first_difference(views[0], view)
+            found = _first_difference(views[0], view)
             raise RankError(
-                f"Ranks disagree on {' > '.join(path)}: rank {self.ranks[0]} has {ours}, rank "
-                f"{rank} has {theirs}. Build the same model and pass the same options on every rank."
+                f"Ranks disagree on {' > '.join(found.path)}: rank {self.ranks[0]} has "
+                f"{found.ours}, rank {rank} has {found.theirs}. Build the same model and pass the "
+                "same options on every rank."
             )
 
     def settle(self, occasion: str, error: Exception | None = None) -> None:
-        """Meet with no value. If any rank brings an error, all raise."""
+        """A barrier. If any rank passes an error, all raise."""
         self.fold(occasion, [], union, error)
 
     @contextlib.contextmanager
@@ -105,20 +129,22 @@ class Control:
         self.settle(occasion, failure)
 
 
-def _described(error: Exception) -> tuple[str, str]:
+def _failure_of(rank: int, error: Exception) -> _Failure:
+    """One of shardweave's errors keeps its class on the other ranks. Any other is a `RankError`."""
     for kind in type(error).__mro__:
         if kind.__module__ == errors.__name__:
-            return kind.__name__, str(error)
-    return RankError.__name__, "".join(traceback.format_exception_only(error)).strip()
+            return _Failure(rank, kind.__name__, str(error))
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return _Failure(rank, RankError.__name__, text)
 
 
-def _first_difference(ours: Any, theirs: Any) -> tuple[list[str], Any, Any]:
+def _first_difference(ours: object, theirs: object) -> _Difference:
     if isinstance(ours, list) and isinstance(theirs, list):
         ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
     if isinstance(ours, dict) and isinstance(theirs, dict):
         for key in {**ours, **theirs}:
             left, right = ours.get(key, "nothing"), theirs.get(key, "nothing")
             if left != right:
-                path, left, right = _first_difference(left, right)
-                return [str(key), *path], left, right
-    return [], ours, theirs
+                inner = _first_difference(left, right)
+                return inner._replace(path=[str(key), *inner.path])
+    return _Difference([], ours, theirs)
