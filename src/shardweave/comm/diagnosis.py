@@ -1,17 +1,36 @@
-"""From what each rank last reported, to why they are stuck."""
+"""Works out why ranks are stuck, from what each last reported.
 
-from collections.abc import Iterator, Mapping, Sequence
+These are pure functions of the reports, which are keyed by rank and may be old or missing.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 _MOST_SHOWN = 8
+_EVERY_RANK = "Give every rank the same number of batches, and make each call on every rank."
+_SAME_ORDER = "All ranks must run the same modules, and call shardweave, in the same order."
 
 
 class Wait(NamedTuple):
+    """One operation on a communicator, for which a rank may have to wait."""
+
     communicator: str
     members: Sequence[int]
     number: int  # How many operations the communicator had started, this one included.
     label: str
     on_device: bool = False  # If so, a member that has started it may only have queued it.
+
+
+class TimedWait(NamedTuple):
+    wait: Wait
+    since: float  # By `time.monotonic`.
+
+
+class History(NamedTuple):
+    """What a rank has started on one communicator."""
+
+    started: int
+    latest_labels: Sequence[str]
 
 
 class UserCall(NamedTuple):
@@ -22,42 +41,58 @@ class UserCall(NamedTuple):
 
 
 class Report(NamedTuple):
+    """What one rank is doing. Its watchdog publishes this through the store, as JSON."""
+
     activity: str
     wait: Wait | None
-    # For each communicator, how many operations it has started, and the labels of the latest.
-    history: Mapping[str, tuple[int, Sequence[str]]]
+    history: Mapping[str, History]  # By the name of the communicator.
     # For each of torch's own process groups, how many collectives it has started.
     group_counts: Mapping[str, int]
     user_call: UserCall | None
 
     @classmethod
     def from_data(cls, data: Sequence[Any]) -> "Report":
+        """The inverse of `json.dumps`, which writes each record as a list."""
+        activity, wait, history, group_counts, user_call = data
         return cls(
-            data[0], data[1] and Wait(*data[1]), data[2], data[3], data[4] and UserCall(*data[4])
+            activity,
+            Wait(*wait) if wait else None,
+            {name: History(*each) for name, each in history.items()},
+            group_counts,
+            UserCall(*user_call) if user_call else None,
         )
 
     def started(self, communicator: str) -> int:
-        return self.history[communicator][0] if communicator in self.history else 0
+        return self.history[communicator].started if communicator in self.history else 0
 
     def labels(self, communicator: str) -> dict[int, str]:
-        count, latest = self.history.get(communicator, (0, ()))
-        return dict(enumerate(latest, start=count - len(latest) + 1))
+        """The labels of the latest operations, by `Wait.number`."""
+        if communicator not in self.history:
+            return {}
+        history = self.history[communicator]
+        first = history.started - len(history.latest_labels) + 1
+        return dict(enumerate(history.latest_labels, start=first))
 
     def __str__(self) -> str:
         return f"{self.activity}, waiting for {self.wait.label}" if self.wait else self.activity
 
 
 def who_did_what(reports: Mapping[int, Report], first: Sequence[int] = ()) -> str:
+    """A line for each of a few ranks, starting with `first`, to end a message with."""
     ranks = list(dict.fromkeys([*first, *sorted(reports)]))[:_MOST_SHOWN]
     return "".join(f"\n  rank {rank}: {reports[rank]}" for rank in ranks if rank in reports)
 
 
-def absentees(reports: Mapping[int, Report], rank: int) -> Iterator[int]:
+def absentees(reports: Mapping[int, Report], rank: int) -> list[int]:
     """The ranks that have not yet started what `rank` waits for."""
-    if wait := reports[rank].wait:
-        for member in wait.members:
-            if member in reports and reports[member].started(wait.communicator) < wait.number:
-                yield member
+    wait = reports[rank].wait
+    if wait is None:
+        return []
+    return [
+        member
+        for member in wait.members
+        if member in reports and reports[member].started(wait.communicator) < wait.number
+    ]
 
 
 def culprits(reports: Mapping[int, Report], rank: int) -> list[int]:
@@ -67,7 +102,7 @@ def culprits(reports: Mapping[int, Report], rank: int) -> list[int]:
         fresh = set(absentees(reports, frontier.pop())) - seen
         seen |= fresh
         frontier += fresh
-    ends = [other for other in seen - {rank} if not any(True for _ in absentees(reports, other))]
+    ends = [other for other in seen - {rank} if not absentees(reports, other)]
     wait = reports[rank].wait
     if not ends and wait and wait.on_device:  # All have queued it, so look for who is not waiting.
         ends = [member for member in wait.members if member in reports and not reports[member].wait]
@@ -75,12 +110,9 @@ def culprits(reports: Mapping[int, Report], rank: int) -> list[int]:
 
 
 def _groups_ahead(reports: Mapping[int, Report], rank: int, other: int) -> list[str]:
-    """The groups of torch's in which `other` has started a collective that `rank` has not."""
+    """The process groups in which `other` has started a collective that `rank` has not."""
     own, theirs = reports[rank].group_counts, reports[other].group_counts
     return [group for group in own if theirs.get(group, 0) > own[group]]
-
-
-_EVERY_RANK = "Give every rank the same number of batches, and make each call on every rank."
 
 
 def deadlock_with_user_call(reports: Mapping[int, Report], rank: int) -> str | None:
@@ -97,13 +129,13 @@ def deadlock_with_user_call(reports: Mapping[int, Report], rank: int) -> str | N
 
 
 def suspicion(reports: Mapping[int, Report], rank: int) -> str | None:
-    """What looks like such a deadlock, but may yet end."""
+    """A warning about what looks like a deadlock with a call of the user's, but may yet end."""
     for other in culprits(reports, rank):
         call = reports[other].user_call
         if call or _groups_ahead(reports, rank, other):
-            what = (
-                f"is in torch.distributed.{call.function}" if call else "has started a collective"
-            )
+            what = "has started a collective"
+            if call:
+                what = f"is in torch.distributed.{call.function}"
             return (
                 f"Ranks may be waiting for each other: rank {rank} waits for rank {other}, which "
                 f"{what} of its own. {_EVERY_RANK}{who_did_what(reports, [rank, other])}"
@@ -112,10 +144,13 @@ def suspicion(reports: Mapping[int, Report], rank: int) -> str | None:
 
 
 def divergence(reports: Mapping[int, Report], rank: int) -> str | None:
-    """Proof that `rank` waits in vain. Stale reports cannot fake one, since counts only grow."""
+    """Proof that `rank`'s wait cannot end. Old reports cannot fake one, since counts only grow."""
+    return _different_labels(reports, rank) or _cycle_of_waits(reports, rank)
+
+
+def _different_labels(reports: Mapping[int, Report], rank: int) -> str | None:
     wait = reports[rank].wait
     assert wait is not None
-    remedy = "All ranks must run the same modules, and call shardweave, in the same order."
     own = reports[rank].labels(wait.communicator)
     for other in (member for member in wait.members if member in reports):
         theirs = reports[other].labels(wait.communicator)
@@ -123,14 +158,20 @@ def divergence(reports: Mapping[int, Report], rank: int) -> str | None:
             if own[number] != theirs[number]:
                 return (
                     f"Ranks took different paths: rank {rank} started {own[number]} where rank "
-                    f"{other} started {theirs[number]}. {remedy}{who_did_what(reports, [rank, other])}"
+                    f"{other} started {theirs[number]}. {_SAME_ORDER}"
+                    f"{who_did_what(reports, [rank, other])}"
                 )
+    return None
+
+
+def _cycle_of_waits(reports: Mapping[int, Report], rank: int) -> str | None:
     seen: set[int] = set()
     frontier = [rank]
     while frontier:
         for other in set(absentees(reports, frontier.pop())) - seen:
             if other == rank:
-                return f"Ranks are waiting for each other. {remedy}{who_did_what(reports, [rank, *seen])}"
+                lines = who_did_what(reports, [rank, *seen])
+                return f"Ranks are waiting for each other. {_SAME_ORDER}{lines}"
             seen.add(other)
             frontier.append(other)
     return None

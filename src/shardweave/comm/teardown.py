@@ -6,13 +6,18 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from shardweave._torch import Backend
 
 ABORT_SECONDS = 20.0
 
 
-def abort_together(backends: Sequence[Any]) -> bool:
-    """Whether all ended in time. One by one would deadlock: an abort waits for the whole GPU."""
+def abort_together(backends: Sequence[Backend]) -> bool:
+    """Abort all at once, and return whether they ended in time.
+
+    One by one would deadlock, since an abort waits for the whole GPU.
+    """
     threads = [threading.Thread(target=_abort, args=(each,), daemon=True) for each in backends]
     try:
         for thread in threads:
@@ -25,13 +30,13 @@ def abort_together(backends: Sequence[Any]) -> bool:
     return not any(thread.is_alive() for thread in threads)
 
 
-def _abort(backend: Any) -> None:
+def _abort(backend: Backend) -> None:
     with contextlib.suppress(RuntimeError):  # It has failed already.
         backend.abort()
 
 
 def end_process(fault: str) -> NoReturn:
-    """For a fault that the training thread will never get to raise."""
+    """Print a fault that the training thread will never get to raise, and exit at once."""
     print(f"shardweave: {fault}", file=sys.stderr, flush=True)
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()

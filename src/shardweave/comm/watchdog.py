@@ -19,21 +19,21 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from shardweave import _torch
 from shardweave.comm import diagnosis, teardown, user_calls
-from shardweave.comm.diagnosis import Report, Wait
+from shardweave.comm.diagnosis import History, Report, TimedWait, Wait
 from shardweave.comm.queued import DeviceQueue
 from shardweave.comm.store import SILENCE, Connection, Errands
 from shardweave.devices import Device
 from shardweave.errors import RankError, ShardweaveWarning, user_line
 
 DEFAULT_TIMEOUT = 1800.0
-# What a rank that has lost a connection allows for the explanation to arrive.
+# How long a rank that has lost a connection waits to learn why. All these are in seconds.
 GRACE = 5.0
 _TICK = 0.5
 _STORE_PATIENCE = 2.0
@@ -42,6 +42,8 @@ _SUSPICIOUS_SECONDS = 15.0
 
 
 class Watched(Protocol):
+    """What the watchdog needs of an `Endpoint`."""
+
     name: str
     ranks: tuple[int, ...]
     started: int
@@ -61,10 +63,16 @@ class Watched(Protocol):
 
 
 class Watchdog:
+    """This process's record of what it is doing, and the thread that watches it.
+
+    `fault` is set once and never cleared. From then on every wait raises it as a `RankError`. Ranks
+    that can reach the store all get the text of the first fault that was written there.
+    """
+
     def __init__(self) -> None:
         self.timeout = DEFAULT_TIMEOUT
         self.activity: object = None  # Anything whose str() says what this rank is doing.
-        self.waiting: tuple[Wait, float] | None = None
+        self.waiting: TimedWait | None = None
         self.queue = DeviceQueue()
         self.communicators: list[Watched] = []
         self.lifelines: list[Watched] = []  # Never closed, so only death breaks them.
@@ -72,15 +80,19 @@ class Watchdog:
         self._reports: dict[int, Report] = {}
         self._posted: Wait | None = None  # The oldest unfinished post at the last look.
         self._warned_of: Wait | None = None
+        self._next_read = 0.0  # The earliest time to read the other ranks' reports again.
         self._lost_connection = self._connecting = self._lost_store = False
-        self._world: weakref.ref[Any] | None = None
+        self._world: weakref.ref[dist.ProcessGroup] | None = None
         self._tripped, self._stopping = threading.Event(), threading.Event()
         self._tripping = threading.Lock()
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        if not self._world or self._world() is not dist.group.WORLD:
-            self._world, self.rank = weakref.ref(dist.group.WORLD), dist.get_rank()
+        """Connect to the current process group's store and start the thread, unless that is done."""
+        world = dist.group.WORLD
+        assert world is not None
+        if not self._world or self._world() is not world:
+            self._world, self.rank = weakref.ref(world), dist.get_rank()
             self.store = Connection()
             report = json.dumps(self._report())
             self.store.ask("set", f"report/{self.rank}", report, patience=self.timeout)
@@ -93,11 +105,13 @@ class Watchdog:
         sys.excepthook = functools.partial(self._on_uncaught, sys.excepthook)
 
     def check(self) -> None:
+        """Raise the fault, if there is one."""
         if self.fault:
             raise RankError(self.fault)
 
     @contextlib.contextmanager
     def doing(self, activity: object) -> Iterator[None]:
+        """A block in which reports and errors say that this rank is doing `activity`."""
         previous, self.activity = self.activity, activity
         try:
             yield
@@ -106,8 +120,8 @@ class Watchdog:
 
     @contextlib.contextmanager
     def waiting_for(self, wait: Wait) -> Iterator[None]:
-        """A block that other ranks can hold up. A communicator's error leaves it explained."""
-        self.waiting = wait, time.monotonic()
+        """A block that other ranks can hold up. A backend's error in it becomes a `RankError`."""
+        self.waiting = TimedWait(wait, time.monotonic())
         try:
             yield
         except RuntimeError as error:
@@ -117,7 +131,7 @@ class Watchdog:
         self.check()
 
     def connect(self, wait: Wait, attempt: Callable[[], None]) -> None:
-        """Run `attempt` aside, since until it returns there is nothing to close on a fault."""
+        """Run `attempt` on another thread: until it returns, a fault has nothing to close."""
         self._connecting = True
         try:
             with self.waiting_for(wait):
@@ -136,13 +150,14 @@ class Watchdog:
             self._trip(f"Rank {self.rank} raised {what}\n  rank {self.rank}: {where}")
 
     def _explain(self, wait: Wait, error: Exception) -> RankError:
-        """A dead rank, if that is what lies behind a communicator's own error."""
+        """Give the watching thread time to find the cause, such as a dead rank, of an error."""
         self._lost_connection = True
         if not self._tripped.wait(GRACE):
             self._trip(self._failure(wait, f"The backend said: {error}"))
         return RankError(self.fault)
 
     def _failure(self, wait: Wait, detail: str) -> str:
+        """The message for a backend's error that no rank can be blamed for."""
         advice = (
             "It cannot reach the rendezvous store either. Check the network and the first host"
             if self._lost_store
@@ -153,7 +168,13 @@ class Watchdog:
             f"{advice}. {detail}{diagnosis.who_did_what(self._reports)}"
         )
 
-    def _on_uncaught(self, previous: Any, kind: type, error: BaseException, trace: Any) -> None:
+    def _on_uncaught(
+        self,
+        previous: Callable[[type[BaseException], BaseException, TracebackType | None], object],
+        kind: type[BaseException],
+        error: BaseException,
+        trace: TracebackType | None,
+    ) -> None:
         self.announce(error)
         previous(kind, error, trace)
 
@@ -161,7 +182,7 @@ class Watchdog:
         return [each for each in self.communicators if each.native and each.has_backend]
 
     def _stop(self) -> None:
-        """At exit. Other ranks may still need what this one has queued."""
+        """At exit, finish what is queued, which other ranks may need, and then shut down."""
         if (native := self._native()) and not self.fault:
             with self.doing("exiting"):
                 for hardware in {communicator.hardware for communicator in native}:
@@ -182,40 +203,43 @@ class Watchdog:
         activity = self.activity or f"running {user_line(traceback.extract_stack(frame))}"
         history = {}
         for communicator in list(self.communicators):
-            started, labels = communicator.started, list(communicator.labels) if wait else []
-            history[communicator.name] = (
-                started,
-                labels if started == communicator.started else [],
-            )
+            started = communicator.started
+            labels = list(communicator.labels) if wait else []
+            if started != communicator.started:  # It has moved on, so they would be misnumbered.
+                labels = []
+            history[communicator.name] = History(started, labels)
         call = None if self.activity else user_calls.current(frame)
         return Report(str(activity), wait, history, user_calls.counts(), call)
 
     def _watch(self) -> None:
-        next_look = 0.0
         while not self.fault and not self._stopping.wait(_TICK):
-            for communicator in self._native()[
-                :1
-            ]:  # Or a query would take memory on the first GPU.
-                communicator.hardware.activate()
-            current, now = self.queue.oldest_wait() or self.waiting, time.monotonic()
-            stuck = (
-                current if current and (now - current[1] > _TICK or self._lost_connection) else None
-            )
-            self._reports[self.rank] = self._report(stuck[0] if stuck else None)
-            try:
-                self._ask("set", f"report/{self.rank}", json.dumps(self._reports[self.rank]))
-                if self._ask("check", ["fault"]):
-                    self._trip(self._ask("get", "fault").decode())
-                elif stuck and (now >= next_look or self._lost_connection):
-                    next_look = now + min(5.0, dist.get_world_size() / 32)  # Spare the store.
-                    self._read_reports()
-                elif stuck:
-                    continue
-            except (RuntimeError, ValueError):
-                pass  # The store went down with its host; the lifelines still tell who is gone.
-            fault = self._diagnose(stuck[0], now - stuck[1]) if stuck else None
-            if fault := fault or self._device_fault():
+            if fault := self._find_fault():
                 self._trip(fault)
+
+    def _find_fault(self) -> str | None:
+        """One look: publish this rank's report, and examine the wait that it is stuck in."""
+        if native := self._native():
+            native[0].hardware.activate()  # Otherwise a query takes memory on the first GPU.
+        current, now = self.queue.oldest_wait() or self.waiting, time.monotonic()
+        stuck = None
+        if current and (now - current.since > _TICK or self._lost_connection):
+            stuck = current
+        self._reports[self.rank] = self._report(stuck.wait if stuck else None)
+        try:
+            self._ask("set", f"report/{self.rank}", json.dumps(self._reports[self.rank]))
+            if self._ask("check", ["fault"]):
+                self._trip(self._ask("get", "fault").decode())
+            elif stuck:
+                if now < self._next_read and not self._lost_connection:
+                    return None
+                # Larger jobs read less often, to spare the store.
+                self._next_read = now + min(5.0, dist.get_world_size() / 32)
+                self._read_reports()
+        except (RuntimeError, ValueError):
+            pass  # The store went down with its host; the lifelines still tell who is gone.
+        if stuck and (fault := self._diagnose(stuck.wait, now - stuck.since)):
+            return fault
+        return self._device_fault()
 
     def _device_fault(self) -> str | None:
         """A fault that no wait shows, though it blocks whatever needs the whole GPU."""
@@ -235,7 +259,8 @@ class Watchdog:
                 return self._death(communicator.ranks) or self._failure(latest, detail)
         return None
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    def _ask(self, method: str, *arguments: object) -> Any:
+        """Call a method of the store, and note whether it answers."""
         try:
             answer = self.store.ask(method, *arguments, patience=_STORE_PATIENCE)
         except RuntimeError:
@@ -251,10 +276,12 @@ class Watchdog:
             for rank, text in zip(others, self._ask("multi_get", keys)):
                 self._reports[rank] = Report.from_data(json.loads(text))
 
+    def _is_gone(self, rank: int) -> bool:
+        return any(rank in line.ranks and line.is_gone(rank) for line in self.lifelines)
+
     def _death(self, needed: Sequence[int]) -> str | None:
-        gone = [
-            r for r in needed if any(r in line.ranks and line.is_gone(r) for line in self.lifelines)
-        ]
+        """The message, if any of the `needed` ranks has died."""
+        gone = [rank for rank in needed if self._is_gone(rank)]
         if not gone:
             return None
         return (
@@ -263,10 +290,11 @@ class Watchdog:
         )
 
     def _diagnose(self, wait: Wait, waited: float) -> str | None:
+        """The fault behind a long wait, or None if it may yet end."""
         reports = self._reports
         # A host that did its part of this operation is free to finish and exit.
         needs_all = wait.on_device or self._lost_connection or self._connecting
-        needed = wait.members if needs_all else list(diagnosis.absentees(reports, self.rank))
+        needed = wait.members if needs_all else diagnosis.absentees(reports, self.rank)
         if death := self._death(needed):
             return death
         if fault := diagnosis.divergence(reports, self.rank):
@@ -276,24 +304,36 @@ class Watchdog:
         is_settled = not wait.on_device and waited > GRACE
         if is_settled and (fault := diagnosis.deadlock_with_user_call(reports, self.rank)):
             return fault
-        is_suspicious = waited > _SUSPICIOUS_SECONDS and wait != self._warned_of
-        if is_suspicious and (text := diagnosis.suspicion(reports, self.rank)):
+        if waited > _SUSPICIOUS_SECONDS:
+            self._warn_if_suspicious(wait)
+        return self._stall(wait) if waited > self.timeout else None
+
+    def _warn_if_suspicious(self, wait: Wait) -> None:
+        if wait != self._warned_of and (text := diagnosis.suspicion(self._reports, self.rank)):
             self._warned_of = wait
             with contextlib.suppress(ShardweaveWarning):  # A filter may make it an error.
                 warnings.warn(text, ShardweaveWarning, stacklevel=1)
-        if waited <= self.timeout:
-            return None
+
+    def _stall(self, wait: Wait) -> str:
+        """The message for a wait that has outlasted the timeout."""
+        reports = self._reports
         overdue = f"{self.rank} waited more than {self.timeout:g} s for {wait.label}"
         if self._lost_store:  # The reports are too old to blame a rank by.
             return f"Rank {overdue}, and {SILENCE}. Last reports:{diagnosis.who_did_what(reports)}"
         late = diagnosis.culprits(reports, self.rank)
-        cause = "The network" if reports.keys() >= set(wait.members) else "A rank's start"
+        if late:
+            cause = _ranks(late)
+        elif reports.keys() >= set(wait.members):
+            cause = "The network"
+        else:
+            cause = "A rank's start"
         return (
-            f"{_ranks(late) if late else cause} stalled: rank {overdue}. If that is expected, "
+            f"{cause} stalled: rank {overdue}. If that is expected, "
             f"raise init(timeout=...).{diagnosis.who_did_what(reports, late)}"
         )
 
     def _trip(self, fault: str) -> None:
+        """Publish a fault, and close every communicator so that the training thread raises it."""
         with self._tripping:
             if self.fault:
                 return
@@ -320,7 +360,8 @@ def _main_frame() -> FrameType | None:
 
 
 def _ranks(ranks: Sequence[int]) -> str:
-    return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    noun = "Ranks" if len(ranks) > 1 else "Rank"
+    return f"{noun} {', '.join(map(str, ranks))}"
 
 
 watchdog = Watchdog()
