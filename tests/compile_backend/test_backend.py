@@ -40,7 +40,8 @@ def started(function):
     return list(communicator.labels)
 
 
-def census(folder, pattern):
+def dumped_counts(folder, pattern):
+    """How many collectives of each kind the header of a dumped graph reports."""
     (file,) = Path(folder, f"rank-{rank()}").glob(pattern)
     return {
         kind: int(count) for kind, count in re.findall(r"^# (\w+): (\d+),", file.read_text(), re.M)
@@ -48,7 +49,7 @@ def census(folder, pattern):
 
 
 @on_ranks(3)
-def test_sharded_model_traces_whole_for_any_backend():
+def test_sharded_model_traces_as_one_graph_for_any_backend():
     twins = compiled_twins(
         models.Language(2), models.tokens(6), backend="aot_eager", fullgraph=True
     )
@@ -74,9 +75,9 @@ def test_manual_buckets_regather_and_survive_code_generation(tmp_path):
         models.Language(2, tied=False), models.tokens(4), options, fullgraph=True
     )
     twins.check()
-    assert census(tmp_path, "*-forward-bucket*-before.txt") == {"all_gather": 14}
-    assert census(tmp_path, "*-forward-bucket*-after.txt") == {"all_gather": 3}
-    assert census(tmp_path, "*-backward-bucket*-after.txt") == {
+    assert dumped_counts(tmp_path, "*-forward-bucket*-before.txt") == {"all_gather": 14}
+    assert dumped_counts(tmp_path, "*-forward-bucket*-after.txt") == {"all_gather": 3}
+    assert dumped_counts(tmp_path, "*-backward-bucket*-after.txt") == {
         "all_gather": 2,
         "reduce_scatter": 3,
     }

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import shardweave as sw
 from shardweave.compile_backend import bucketing, operators
 from shardweave.compile_backend.options import Options, _source_digest
-from shardweave.compile_backend.pipeline import census, run_passes
+from shardweave.compile_backend.pipeline import run_passes, traffic
 
 functional = torch.ops._c10d_functional
 NOTES = []
@@ -136,16 +136,14 @@ def test_buffers_in_flight_do_not_grow_with_depth():
     peaks = []
     for depth in (16, 48):
         graph = rewritten(program, inputs_of(1 + depth), bucket_bytes=128, max_inflight_bytes=256)
-        assert census(graph)["all_gather"] == (depth, 128 * depth)
-        flying, peak = 0, 0
+        assert traffic(graph)["all_gather"] == (depth, 128 * depth)
+        in_flight, peak = 0, 0
         for node in graph.nodes:
-            if node.target in (operators.start, operators.finish):
-                flying += (
-                    node.meta["nbytes"]
-                    if node.target is operators.start
-                    else -node.args[0].meta["nbytes"]
-                )
-                peak = max(peak, flying)
+            if node.target is operators.start:
+                in_flight += node.meta["nbytes"]
+            elif node.target is operators.finish:
+                in_flight -= node.args[0].meta["nbytes"]
+            peak = max(peak, in_flight)
         peaks.append(peak)
     assert 256 < peaks[0] == peaks[1] <= 3 * 256
 

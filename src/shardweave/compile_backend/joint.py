@@ -1,6 +1,4 @@
-"""Passes that decide which gathers there are, before any is moved."""
-
-from typing import Any
+"""Passes on the joint graph of forward and backward, which decide what is gathered, and how often."""
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
@@ -14,12 +12,13 @@ def _gathers(graph: fx.Graph) -> list[reading.Collective]:
 
 
 def merge_repeated_gathers(graph: fx.Graph) -> None:
+    """Gather a weight once, however often it is used, by merging equal nodes that lead to it."""
     weights = reading.from_inputs_alone(graph, _gathers(graph))
     outputs = set(graph.find_nodes(op="output")[0].all_input_nodes)
-    first: dict[Any, fx.Node] = {}
-    for node in [
-        n for n in graph.nodes if n in weights and n.op == "call_function" and n not in outputs
-    ]:
+    first: dict[object, fx.Node] = {}
+    for node in list(graph.nodes):
+        if node not in weights or node.op != "call_function" or node in outputs:
+            continue
         twin = first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
         if twin is not node:
             node.replace_all_uses_with(twin)
@@ -31,10 +30,10 @@ def reshard_after_forward(graph: fx.Graph) -> None:
     gathers = _gathers(graph)
     weights = reading.from_inputs_alone(graph, gathers)
     marked = {each.start for each in gathers if each.start in weights}
-    for node in graph.nodes:
+    for node in graph.nodes:  # What is made of the gathers.
         if node in weights and not marked.isdisjoint(node.all_input_nodes):
             marked.add(node)
-    for node in reversed(graph.nodes):
+    for node in reversed(graph.nodes):  # What leads to them, such as casts and padding.
         if node in weights and node.op != "placeholder" and not marked.isdisjoint(node.users):
             marked.add(node)
     for node in marked:

@@ -1,4 +1,7 @@
-"""The two operators that a bucket becomes. They run on the project's own communicators and packing."""
+"""The two operators that a bucket becomes. They run on shardweave's own communicators.
+
+`start` begins a bucket's collective and returns a ticket, a number by which `finish` waits for it.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -32,15 +35,16 @@ _tickets = itertools.count()
 
 
 def communicator_of(group: str, device: torch.device) -> Communicator:
-    key = tuple(_torch.group_ranks(group)), devices.of(device)
-    if key not in _communicators:
-        Control(key[0])  # For its lifeline, by which the watchdog tells that a member has died.
-        _communicators[key] = Communicator("compiled", *key)
-    return _communicators[key]
+    """Ours, with the members of one of torch's process groups. The first call is a collective."""
+    ranks, hardware = tuple(_torch.group_ranks(group)), devices.of(device)
+    if (ranks, hardware) not in _communicators:
+        Control(ranks)  # For its lifeline, by which the watchdog tells that a member has died.
+        _communicators[ranks, hardware] = Communicator("compiled", ranks, hardware)
+    return _communicators[ranks, hardware]
 
 
 def spell(dtypes: Sequence[torch.dtype]) -> str:
-    """As text, which every torch hands to an operator unchanged; a list may arrive as numbers."""
+    """Dtypes as text. Some versions of torch would hand an operator a list of them as numbers."""
     return " ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
 
 
@@ -89,7 +93,7 @@ def _finish(
     after: object,
 ) -> list[Tensor]:
     results = _started.pop(int(ticket)).wait()
-    if not _started:  # At the latest, when the graph ends.
+    if not _started:  # Nothing is in flight, which happens at the latest when the graph ends.
         for communicator in _communicators.values():
             communicator.match()
     if average:

@@ -21,6 +21,8 @@ Pass = Callable[[fx.Graph], object]
 
 @dataclass(frozen=True)
 class Options:
+    """What `torch.compile(options=...)` asked for, with one form for each value. See `check`."""
+
     buckets: Sequence[Sequence[str]] = ()  # The module names of each manual bucket.
     bucket_bytes: int | None = None
     max_inflight_bytes: int | None = None
@@ -31,19 +33,15 @@ class Options:
 
     @classmethod
     def check(cls, given: Mapping[str, Any]) -> "Options":
+        """Raise a `UsageError` for an option that is unknown or cannot be used."""
         known = [each.name for each in fields(cls)]
-        for name in given.keys() - set(known):
+        if unknown := [name for name in given if name not in known]:
+            name = unknown[0]
             raise UsageError(
                 f"The shardweave backend has no option {name!r}. {suggest(name, known)}"
             )
         values = dict(given)
-        buckets = values.get("buckets", "auto")
-        if isinstance(buckets, str) and buckets != "auto":
-            raise UsageError(f"buckets={buckets!r}: use 'auto' or a list of module names.")
-        entries = () if buckets == "auto" else buckets
-        values["buckets"] = [
-            [entry] if isinstance(entry, str) else list(entry) for entry in entries
-        ]
+        values["buckets"] = _checked_buckets(values.get("buckets", "auto"))
         for name in ("bucket_bytes", "max_inflight_bytes"):
             values[name] = None if values.get(name) is None else parse_bytes(values[name])
         for name in ("reshard_after_forward", "freeze"):
@@ -51,20 +49,33 @@ class Options:
                 raise UsageError(f"{name}={values[name]!r}: use True or False.")
         if isinstance(values.get("debug"), bool):
             values["debug"] = "shardweave-debug" if values["debug"] else None
-        values["passes"] = {
-            s: [p] if callable(p) else list(p) for s, p in values.get("passes", {}).items()
-        }
-        for stage in values["passes"].keys() - set(STAGES):
-            raise UsageError(f"There is no stage {stage!r}. {suggest(stage, STAGES)}")
+        values["passes"] = _checked_passes(values.get("passes", {}))
         return cls(**values)
 
     def key(self) -> str | None:
-        """What Inductor's own key lacks. None turns its caches off."""
+        """What the compiled code depends on beyond Inductor's own key. None turns caching off."""
         own = {stage: list(map(_identity, passes)) for stage, passes in self.passes.items()}
         if self.debug or any(None in identities for identities in own.values()):
             return None
         world = (dist.get_world_size(), dist.get_backend()) if dist.is_initialized() else None
         return digest([{**vars(self), "passes": own}, world, torch.__version__, _source_digest()])
+
+
+def _checked_buckets(buckets: str | Sequence[str | Sequence[str]]) -> list[list[str]]:
+    if buckets == "auto":
+        return []
+    if isinstance(buckets, str):
+        raise UsageError(f"buckets={buckets!r}: use 'auto' or a list of module names.")
+    return [[entry] if isinstance(entry, str) else list(entry) for entry in buckets]
+
+
+def _checked_passes(passes: Mapping[str, Pass | Sequence[Pass]]) -> dict[str, list[Pass]]:
+    checked = {}
+    for stage, given in passes.items():
+        if stage not in STAGES:
+            raise UsageError(f"There is no stage {stage!r}. {suggest(stage, STAGES)}")
+        checked[stage] = [given] if callable(given) else list(given)
+    return checked
 
 
 def _identity(function: Pass) -> str | None:

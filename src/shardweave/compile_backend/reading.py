@@ -31,6 +31,8 @@ _SCALING = (aten.div.Tensor, aten.mul.Tensor, aten.div.Scalar, aten.mul.Scalar)
 
 @dataclass(eq=False)
 class Collective:
+    """A functional collective and its one `wait_tensor`. `group` names the process group."""
+
     start: fx.Node
     wait: fx.Node
     kind: str
@@ -49,43 +51,48 @@ class Collective:
 
     @property
     def nbytes(self) -> int:
-        """Of the whole tensor, which goes in or comes out."""
+        """Of the unsharded tensor, which goes in or comes out."""
         values = math.prod(map(_torch.example_value, self.result.shape))
-        return int(
-            values * self.result.dtype.itemsize * (self.ranks if self.kind == SCATTER else 1)
-        )
+        if self.kind == SCATTER:
+            values *= self.ranks
+        return int(values * self.result.dtype.itemsize)
 
     @property
     def module(self) -> str:
+        """The name of the innermost module in which it was called."""
         return max(module_paths(self.start), key=len, default="")
 
 
 def collectives(graph: fx.Graph) -> list[Collective]:
-    """Those that can be merged. Any other stays where it is, as it is."""
+    """The collectives that can be merged. Any other stays where it is, as it is."""
     found, edited = [], edited_inputs(graph)
     for node in graph.nodes:
-        kind = _KINDS.get(node.target) if node.op == "call_function" else None
-        users = list(node.users)
-        if (
-            not kind
-            or node.kwargs
-            or len(users) != 1
-            or users[0].target is not functional.wait_tensor.default
-        ):
-            continue
-        group, shape = node.args[-1], users[0].meta["val"].shape
-        reduction = "sum" if kind == GATHER else node.args[1]
-        known = (
-            isinstance(group, str)
-            and None not in map(_torch.example_value, shape)
-            and (shape or kind == SUM)
-        )
-        averages = reduction == "avg" and users[0].meta["val"].is_floating_point()
-        if known and (reduction == "sum" or averages) and node.args[0] not in edited:
-            ranks = len(_torch.group_ranks(group))
-            if ranks > 1:
-                found.append(Collective(node, users[0], kind, group, ranks, averages))
+        collective = _mergeable(node)
+        if collective and node.args[0] not in edited:
+            found.append(collective)
     return found
+
+
+def _mergeable(node: fx.Node) -> Collective | None:
+    """A gather, sum or average over several ranks, of known size, read only by its wait."""
+    kind = _KINDS.get(node.target) if node.op == "call_function" else None
+    if kind is None or node.kwargs or len(node.users) != 1:
+        return None
+    (wait,) = node.users
+    group = node.args[-1]
+    if wait.target is not functional.wait_tensor.default or not isinstance(group, str):
+        return None
+    result = wait.meta["val"]
+    if any(_torch.example_value(size) is None for size in result.shape):
+        return None
+    if kind != SUM and not result.shape:
+        return None
+    reduction = "sum" if kind == GATHER else node.args[1]
+    average = reduction == "avg" and result.is_floating_point()
+    if reduction != "sum" and not average:
+        return None
+    ranks = len(_torch.group_ranks(group))
+    return Collective(node, wait, kind, group, ranks, average) if ranks > 1 else None
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -95,14 +102,16 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def edited_inputs(graph: fx.Graph) -> set[fx.Node]:
-    """What the graph writes to, and views of it. When these are read matters."""
+    """What the graph writes to, and views of it. A read of these cannot be moved."""
     edited: set[fx.Node] = set()
     for node in graph.nodes:
         if isinstance(node.target, _torch.OpOverload) and _torch.schema(node.target).is_mutable:
             for argument, value in zip(_torch.schema(node.target).arguments, node.args):
                 if argument.alias_info and argument.alias_info.is_write:
                     fx.node.map_arg(value, edited.add)
-    for node in graph.nodes if edited else ():
+    if not edited:
+        return edited
+    for node in graph.nodes:
         if _is_view(node) and node.all_input_nodes[0] in edited:
             edited.add(node)
     return edited
@@ -119,11 +128,9 @@ def from_inputs_alone(graph: fx.Graph, gathers: list[Collective]) -> set[fx.Node
     """The graph's inputs, and what gathers and light operators make of nothing else."""
     moves = {node for each in gathers for node in (each.start, each.wait)}
     edited = edited_inputs(graph)
-    found = {
-        n
-        for n in graph.find_nodes(op="placeholder")
-        if n not in edited and "tangents" not in n.name
-    }
+    # AOTAutograd names the outputs' gradients "tangents". They do not exist in forward.
+    inputs = graph.find_nodes(op="placeholder")
+    found = {node for node in inputs if node not in edited and "tangents" not in node.name}
     for node in graph.nodes:
         if (node in moves or is_light(node)) and found.issuperset(node.all_input_nodes):
             found.add(node)
