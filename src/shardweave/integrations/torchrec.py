@@ -1,7 +1,5 @@
 """Shards the dense part of a TorchRec model, while TorchRec shards the tables."""
 
-from typing import Any
-
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -11,7 +9,7 @@ from shardweave.wrap.precision import Precision
 
 try:
     from torchrec.distributed import model_parallel
-    from torchrec.distributed.types import ShardedModule
+    from torchrec.distributed.types import ShardedModule, ShardingEnv
 except ModuleNotFoundError as error:
     raise UsageError(
         f"This needs {error.name}. Install TorchRec with: pip install torchrec fbgemm-gpu "
@@ -26,15 +24,26 @@ class DataParallelWrapper(model_parallel.DataParallelWrapper):  # type: ignore[m
         self,
         mesh: DeviceMesh,
         *,
-        wrap: Any = "auto",
+        wrap: object = "auto",
         precision: Precision | None = None,
         reshard_after_forward: bool = True,
     ) -> None:
-        self._arguments = mesh, wrap, precision, reshard_after_forward
+        self._mesh, self._policy, self._precision = mesh, wrap, precision
+        self._reshard_after_forward = reshard_after_forward
 
-    def wrap(self, dmp: Any, env: Any, device: torch.device) -> None:
+    def wrap(
+        self, dmp: model_parallel.DistributedModelParallel, env: ShardingEnv, device: torch.device
+    ) -> None:
+        """TorchRec calls this once it has sharded the tables, which are left as they are."""
         model = dmp.module
         tables = frozenset(
             name for name, module in model.named_modules() if isinstance(module, ShardedModule)
         )
-        shard_in_place(model, *self._arguments, leave=tables)
+        shard_in_place(
+            model,
+            self._mesh,
+            self._policy,
+            self._precision,
+            self._reshard_after_forward,
+            leave=tables,
+        )

@@ -2,7 +2,8 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -11,52 +12,54 @@ from shardweave.errors import UsageError
 from shardweave.wrap.policies import Settings, policy
 from shardweave.wrap.units import assign, settings_by_module
 
-_MARK = "_shardweave_xla"
+_MARK = "_shardweave_xla"  # An attribute of each module and output that has been annotated.
+Axes = str | tuple[str, ...]  # The mesh axes over which one dimension of a tensor is split.
+
+
+class Mesh(Protocol):
+    """What is read of a `torch_xla.distributed.spmd.Mesh`."""
+
+    axis_names: tuple[str, ...] | None
 
 
 def is_mesh(mesh: object) -> bool:
+    """Whether it is torch_xla's, which this finds out without importing torch_xla."""
     return any(base.__module__.startswith("torch_xla.") for base in type(mesh).__mro__)
 
 
 def annotate(
     model: nn.Module,
-    mesh: Any,
-    wrap: Any,
-    shard_output: Callable[[Any, Any], None] | None,
+    mesh: Mesh,
+    wrap: object,
+    shard_output: Callable[[Any, Mesh], None] | None,
     extra_data_axis: str | None,
 ) -> None:
-    spmd = importlib.import_module("torch_xla.distributed.spmd")
-    for axis in ("fsdp", extra_data_axis or "fsdp"):
-        if axis not in (mesh.axis_names or ()):
-            raise UsageError(f"The XLA mesh has axes {mesh.axis_names}. Name one of them {axis!r}.")
-    if any(_MARK in vars(module) for module in model.modules()):
-        raise UsageError("The model is already sharded. Shard once, at the root.")
-    if meta := [name for name, tensor in model.named_parameters() if tensor.is_meta]:
-        raise UsageError(f"{meta[0]} is on the meta device. For XLA, build the model on the CPU.")
+    """Move `model` to XLA, and shard its parameters and its units' outputs over the axis "fsdp"."""
+    spmd = _spmd()
+    _check(model, mesh, extra_data_axis)
     units = assign(model, wrap)
     settings = settings_by_module(model, wrap, Settings())
     largest_dim = policy(wrap).largest_dim
 
     model.to("xla")
     for unit in units:
-        for known_as in unit.parameters:
-            tensor = model.get_parameter(known_as[0])
-            for owner, _, attribute in (name.rpartition(".") for name in known_as[1:]):
-                setattr(model.get_submodule(owner), attribute, tensor)  # The move to XLA unties.
-            if tensor.dim() and not settings[known_as[0].rpartition(".")[0]].ignored:
+        for name, *aliases in unit.parameters:
+            tensor = model.get_parameter(name)
+            for alias in aliases:  # The move to XLA has untied them.
+                owner, _, attribute = alias.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, tensor)
+            owner, _, _ = name.rpartition(".")
+            if tensor.dim() and not settings[owner].ignored:
                 dim = list(tensor.shape).index(max(tensor.shape)) if largest_dim else 0
-                spmd.mark_sharding(tensor, mesh, _spec(tensor, dim, "fsdp"))
+                _split(tensor, mesh, dim, "fsdp")
 
-    def shard_batch(output: Any, mesh: Any) -> None:
-        axes = (extra_data_axis, "fsdp") if extra_data_axis else "fsdp"
-        for tensor in tensors_in(output):
-            # One that passes through several units is annotated by the first.
-            if tensor.dim() and tensor.device.type == "xla" and not hasattr(tensor, _MARK):
-                spmd.mark_sharding(tensor, mesh, _spec(tensor, 0, axes))
-                setattr(tensor, _MARK, True)
+    batch_axes: Axes = (extra_data_axis, "fsdp") if extra_data_axis else "fsdp"
 
-    def after_forward(module: nn.Module, args: Any, output: Any) -> None:
-        (shard_output or shard_batch)(output, mesh)
+    def after_forward(module: nn.Module, args: object, output: object) -> None:
+        if shard_output:
+            shard_output(output, mesh)
+        else:
+            _split_batch(output, mesh, batch_axes)
 
     for name in dict.fromkeys(["", *(name for unit in units for name in unit.modules)]):
         module = model.get_submodule(name)
@@ -66,5 +69,28 @@ def annotate(
         spmd.xla_sharding.apply_backward_optimization_barrier(module)
 
 
-def _spec(tensor: Tensor, dim: int, axes: Any) -> tuple[Any, ...]:
-    return tuple(axes if each == dim else None for each in range(tensor.dim()))
+def _spmd() -> ModuleType:
+    return importlib.import_module("torch_xla.distributed.spmd")
+
+
+def _check(model: nn.Module, mesh: Mesh, extra_data_axis: str | None) -> None:
+    for axis in ("fsdp", extra_data_axis or "fsdp"):
+        if axis not in (mesh.axis_names or ()):
+            raise UsageError(f"The XLA mesh has axes {mesh.axis_names}. Name one of them {axis!r}.")
+    if any(_MARK in vars(module) for module in model.modules()):
+        raise UsageError("The model is already sharded. Shard once, at the root.")
+    if meta := [name for name, tensor in model.named_parameters() if tensor.is_meta]:
+        raise UsageError(f"{meta[0]} is on the meta device. For XLA, build the model on the CPU.")
+
+
+def _split_batch(output: object, mesh: Mesh, axes: Axes) -> None:
+    for tensor in tensors_in(output):
+        # One that passes through several units is annotated by the first.
+        if tensor.dim() and tensor.device.type == "xla" and not hasattr(tensor, _MARK):
+            _split(tensor, mesh, 0, axes)
+            setattr(tensor, _MARK, True)
+
+
+def _split(tensor: Tensor, mesh: Mesh, dim: int, axes: Axes) -> None:
+    spec = tuple(axes if each == dim else None for each in range(tensor.dim()))
+    _spmd().mark_sharding(tensor, mesh, spec)
