@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A short name for JSON-like data, equal in every process."""
     text = json.dumps(value, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
@@ -19,7 +19,8 @@ def directory() -> Path:
     return Path(os.environ.get("SHARDWEAVE_CACHE") or default)
 
 
-def read(key: Any) -> Any:
+def read(key: object) -> Any:
+    """The value that was written under `key`, as JSON decodes it, or None."""
     try:
         entry = json.loads((directory() / f"{digest(key)}.json").read_text())
         return entry["value"] if entry["digest"] == digest(entry["value"]) else None
@@ -27,10 +28,11 @@ def read(key: Any) -> Any:
         return None
 
 
-def write(key: Any, value: Any) -> None:
+def write(key: object, value: object) -> None:
+    """Atomically, since several ranks may write the same entry."""
     path = directory() / f"{digest(key)}.json"
     draft = path.with_suffix(f".{os.getpid()}")
-    with contextlib.suppress(OSError):  # A read-only home costs time, never a run.
+    with contextlib.suppress(OSError):  # With a read-only home, the next run measures again.
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(json.dumps({"value": value, "digest": digest(value)}))
         draft.replace(path)

@@ -1,4 +1,4 @@
-"""Every error that shardweave raises on purpose."""
+"""Every error that shardweave raises on purpose, and helpers for their messages."""
 
 import difflib
 import importlib
@@ -21,7 +21,7 @@ class PlanError(ShardweaveError):
 
 
 class CaptureError(ShardweaveError):
-    """A training step that no graph can stand for."""
+    """A training step that cannot be captured as a graph."""
 
 
 class CheckpointError(ShardweaveError):
@@ -45,6 +45,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
     items = list(names)
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
@@ -71,8 +72,8 @@ def user_line(stack: Sequence[FrameSummary]) -> str:
     """The innermost line of a stack that belongs to neither torch nor shardweave."""
     for frame in reversed(stack):
         path = frame.filename
-        if not path.startswith((_HERE, "<frozen")) and not any(
-            part in path + os.sep for part in _LIBRARIES
-        ):
-            return f"{path}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
+        is_library = any(part in path + os.sep for part in _LIBRARIES)
+        if not is_library and not path.startswith((_HERE, "<frozen")):
+            place = f"{path}:{frame.lineno}"
+            return f"{place} (`{frame.line}`)" if frame.line else place
     return "an unknown line"

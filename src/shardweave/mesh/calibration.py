@@ -18,7 +18,8 @@ from shardweave.plan.layout import AXES
 from shardweave.plan.machine import Device, Link, Machine
 
 _FIRST_BYTES = 2**23
-_FAST_SECONDS = 5e-3  # A link that carries those sooner shows its bandwidth only on more.
+# A link that gathers `_FIRST_BYTES` faster than this is measured again with more.
+_FAST_SECONDS = 5e-3
 _HEAD_START_PRODUCTS = 16
 _MOST_OVERLAPPED_PRODUCTS = 64
 
@@ -44,6 +45,7 @@ class Stopwatch:
             torch.mm(self._matrix, self._matrix)
 
     def typical(self, function: Callable[[], object], repeats: int = 5) -> float:
+        """The median of the seconds that `function` takes."""
         if self._hardware.is_asynchronous:  # Keep the device busy while the host queues the rest.
             self.multiply(_HEAD_START_PRODUCTS)
         events = []
@@ -55,6 +57,7 @@ class Stopwatch:
 
 
 def measure_device(hardware: devices.Device) -> Device:
+    """The speed of a large matrix product, and the bandwidth of a large copy."""
     stopwatch = Stopwatch(hardware)
     source = torch.ones(hardware.probe_bytes, dtype=torch.uint8, device=hardware.place)
     target = torch.empty_like(source)
@@ -65,6 +68,7 @@ def measure_device(hardware: devices.Device) -> Device:
 
 
 def measure_link(communicator: Communicator, ranks_on_host: int) -> Link:
+    """A collective: the latency and bandwidth of all-gathers, and the compute that they take."""
     if communicator.size == 1:
         return Link()
     stopwatch = Stopwatch(communicator.hardware)
@@ -91,15 +95,14 @@ def measure_link(communicator: Communicator, ranks_on_host: int) -> Link:
         else:
             busy = (time.process_time() - processor) / (time.perf_counter() - wall)
             share = min(busy, 1.0) / torch.get_num_threads()
-    return Link(
-        latency, part * (communicator.size - 1) / max(seconds - latency, seconds / 2), share
-    )
+    transfer_seconds = max(seconds - latency, seconds / 2)
+    return Link(latency, part * (communicator.size - 1) / transfer_seconds, share)
 
 
 def _share_of_compute(
     stopwatch: Stopwatch, start: Callable[[], Pending[None]], seconds: float
 ) -> float:
-    """How much of a collective's time is lost to products beside it, whose processors it takes."""
+    """How much a collective slows the products beside it: 0 is not at all, 1 is no overlap."""
     product = stopwatch.typical(stopwatch.multiply)
     count = min(math.ceil(seconds / product), _MOST_OVERLAPPED_PRODUCTS)
 

@@ -4,6 +4,7 @@ import os
 import platform
 import warnings
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,11 @@ from shardweave import _torch
 from shardweave.errors import ShardweaveWarning, UsageError
 
 _DEFAULT_PORT = "29500"
+
+
+class Rendezvous(NamedTuple):
+    store: _torch.Store
+    rank: int
 
 
 def adopt_slurm() -> None:
@@ -35,8 +41,8 @@ def adopt_slurm() -> None:
 def is_launched() -> bool:
     """Whether torchrun or Slurm has started this process as a rank."""
     adopt_slurm()
-    has_place = "LOCAL_RANK" in os.environ or {"RANK", "SLURM_LOCALID"} <= os.environ.keys()
-    return has_place and "WORLD_SIZE" in os.environ
+    has_local_rank = "LOCAL_RANK" in os.environ or {"RANK", "SLURM_LOCALID"} <= os.environ.keys()
+    return has_local_rank and "WORLD_SIZE" in os.environ
 
 
 def world_size() -> int:
@@ -46,12 +52,12 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def rendezvous(world: int, timeout: timedelta) -> tuple[_torch.Store, int]:
+def rendezvous(world: int, timeout: timedelta) -> Rendezvous:
     """The store at which ranks meet, and this rank."""
     if dist.is_initialized():
-        return _torch.default_store(), dist.get_rank()
+        return Rendezvous(_torch.default_store(), dist.get_rank())
     if world == 1:
-        return dist.HashStore(), 0
+        return Rendezvous(dist.HashStore(), 0)
     if missing := [n for n in ("RANK", "MASTER_ADDR", "MASTER_PORT") if n not in os.environ]:
         raise UsageError(
             f"WORLD_SIZE is {world}, but {' and '.join(missing)} must be set too. Start the ranks "
@@ -62,11 +68,16 @@ def rendezvous(world: int, timeout: timedelta) -> tuple[_torch.Store, int]:
             raise UsageError(f"{name} is {os.environ[name]!r}. Set it to a number below {limit}.")
     store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
     # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return Rendezvous(dist.PrefixStore(attempt, store), rank)
 
 
 def gpu_index(store: _torch.Store, rank: int) -> int:
-    """The GPU of a rank that was not given one."""
+    """The GPU of a rank that was not given one.
+
+    It is the only one visible, the launcher's choice, the user's current device, or else this
+    rank's position among those of its host.
+    """
     store.set(f"shardweave/host/{rank}", platform.node())
     if torch.cuda.device_count() == 1:  # As when Slurm shows each task its own.
         return 0
