@@ -14,7 +14,7 @@ from shardweave.compile_backend.pipeline import run_passes
 
 INDUCTORS_BUCKETING = {"bucket_all_gathers_fx": "all", "bucket_reduce_scatters_fx": "all"}
 CANDIDATES = {
-    # Plain Inductor saves the gathered weights, so the like of it is the backend that keeps them.
+    # Plain Inductor saves the gathered weights, so it is compared with the backend that keeps them.
     "shardweave": {"backend": "shardweave", "options": {"reshard_after_forward": False}},
     "shardweave, freed": {"backend": "shardweave"},
     "inductor": {},
@@ -23,6 +23,7 @@ CANDIDATES = {
 
 
 def time_steps():
+    """Each candidate's timings, and how many times fewer collectives the buckets make."""
     mesh, steps = sw.init(device="cpu"), {}
     for name, options in CANDIDATES.items():
         model = sw.shard(workloads.build("small"), mesh)
@@ -37,15 +38,19 @@ def time_steps():
     )
     before = communicator.started
     steps["shardweave, freed"](0)
-    return results, 3 * len(list(model.parameters())) / (communicator.started - before)
+    unbucketed = 3 * len(list(model.parameters()))  # Two gathers and a reduction for each.
+    return results, unbucketed / (communicator.started - before)
 
 
 def time_passes(sizes):
-    """Blocks of eight nodes: a gathered weight, two products and a reduced gradient."""
+    """The seconds that the passes take on graphs of `sizes` nodes.
+
+    A graph is made of blocks of eight nodes: a gathered weight, two products and a reduced gradient.
+    """
     group = sw.init(device="cpu").get_group("shard").group_name
     functional, aten, seconds = torch.ops._c10d_functional, torch.ops.aten, []
     with FakeTensorMode():
-        part, whole = torch.empty(256, 512), torch.empty(512, 512)
+        part, unsharded = torch.empty(256, 512), torch.empty(512, 512)
     for size in sizes:
         graph = torch.fx.Graph()
 
@@ -54,21 +59,13 @@ def time_passes(sizes):
             node.meta["val"] = value
             return node
 
-        x, gradients = add(whole, "x"), []
+        x, gradients = add(unsharded, "x"), []
         for weight in [add(part, f"w{index}") for index in range(size // 8)]:
-            gathered = add(whole, functional.all_gather_into_tensor.default, weight, 2, group)
-            gathered = add(
-                whole, aten.t.default, add(whole, functional.wait_tensor.default, gathered)
-            )
-            x = add(whole, aten.mm.default, x, gathered)
-            reduced = add(
-                part,
-                functional.reduce_scatter_tensor.default,
-                add(whole, aten.mm.default, x, x),
-                "sum",
-                2,
-                group,
-            )
+            started = add(unsharded, functional.all_gather_into_tensor.default, weight, 2, group)
+            gathered = add(unsharded, functional.wait_tensor.default, started)
+            x = add(unsharded, aten.mm.default, x, add(unsharded, aten.t.default, gathered))
+            gradient = add(unsharded, aten.mm.default, x, x)
+            reduced = add(part, functional.reduce_scatter_tensor.default, gradient, "sum", 2, group)
             gradients.append(add(part, functional.wait_tensor.default, reduced))
         graph.output((x, *gradients))
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A CPU that is as harsh as a GPU under NCCL may legally be.
+"""A CPU device that behaves as badly as the rules of CUDA and NCCL allow a GPU to.
 
 - A communicator connects at its first operation, and takes device memory then.
 - Operations match by order alone. A collective runs only when it, or a later one, is waited for.
@@ -16,11 +16,11 @@ import threading
 import time
 import zlib
 from collections import deque
-from datetime import timedelta
 
 import torch
 
 from shardweave import _torch, devices
+from shardweave.comm import gloo
 from shardweave.devices.cpu import Cpu, HostEvent
 
 CONNECTION_BYTES = 2**20
@@ -28,7 +28,7 @@ _POISON = 0xFF  # NaN in every float type.
 
 
 class Hung(Exception):
-    pass
+    """An operation that would never end on a GPU."""
 
 
 @contextlib.contextmanager
@@ -44,21 +44,19 @@ def _memory(tensor):
 
 
 def _tensor(data, dtype=torch.uint8):
-    """Over Python's memory, which no count of tensor memory sees."""
-    return (
-        torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
-    )
+    """A tensor over Python's memory, so that measurements of tensor memory do not count it."""
+    if not data:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype)
 
 
 class Work:
+    """One queued operation. It copies its inputs when posted, and writes its outputs in `wait`."""
+
     def __init__(self, backend, inputs, outputs, compute):
         """`compute` turns the inputs' bytes into the outputs'."""
-        self._backend, self._inputs, self._outputs, self._compute = (
-            backend,
-            inputs,
-            outputs,
-            compute,
-        )
+        self._backend, self._compute = backend, compute
+        self._inputs, self._outputs = inputs, outputs
         with _on_device():
             self._sent = [bytearray(_memory(tensor)) for tensor in inputs]
             for tensor in outputs:
@@ -91,6 +89,8 @@ class Work:
 
 
 class Group(list):
+    """The works of one coalesced call."""
+
     def wait(self):
         for work in self:
             work.wait()
@@ -100,11 +100,13 @@ class Group(list):
 
 
 class Backend:
+    """Stands in for `ProcessGroupNCCL`. It runs its queue in order, and moves bytes over gloo."""
+
     def __init__(self, device, store, rank, size, timeout):
         self._device, self._rank, self._size = device, rank, size
         self._connect = lambda: _torch.new_backend(store, rank, size, "gloo", timeout)
         self._peers = [peer for peer in range(size) if peer != rank]
-        self._wire = self._group = None
+        self._gloo = self._group = None
         self.queue = deque()
         self.is_busy = self.is_shut_down = False
         self.aborted = threading.Event()
@@ -113,12 +115,12 @@ class Backend:
 
     @property
     def is_connected(self):
-        return self._wire is not None
+        return self._gloo is not None
 
     def _post(self, inputs, outputs, compute):
         if self.aborted.is_set():
             raise RuntimeError("NCCL communicator was aborted")
-        self._wire = self._wire or self._connect()
+        self._gloo = self._gloo or self._connect()
         work = Work(self, inputs, outputs, compute)
         self.queue.append(work)
         if self._group is None:
@@ -126,7 +128,7 @@ class Backend:
         self._group.append(work)
         return None
 
-    def _trade(self, kind, outgoing, sizes):
+    def _exchange(self, kind, outgoing, sizes):
         """Send and receive bytes, by peer. If that cannot end, the communicator stays busy."""
         is_behind_a_hang = bool(self._device.hangs())
         self.is_busy = True
@@ -146,41 +148,43 @@ class Backend:
 
     def _move(self, outgoing, sizes):
         incoming = {peer: bytearray(size) for peer, size in sizes.items()}
-        works = [self._wire.recv([_tensor(data)], peer, 0) for peer, data in incoming.items()]
-        works += [self._wire.send([_tensor(data)], peer, 0) for peer, data in outgoing.items()]
+        works = [self._gloo.recv([_tensor(data)], peer, 0) for peer, data in incoming.items()]
+        works += [self._gloo.send([_tensor(data)], peer, 0) for peer, data in outgoing.items()]
         for work in works:
             work.wait()
         return incoming
 
-    def _deal(self, kind, parts):
+    def _all_to_all(self, kind, parts):
         """Each member's part for this one, given this one's for each."""
         size = len(parts[0])
         outgoing = {peer: parts[peer] for peer in self._peers}
-        received = self._trade(f"{kind} {size}", outgoing, dict.fromkeys(self._peers, size))
+        received = self._exchange(f"{kind} {size}", outgoing, dict.fromkeys(self._peers, size))
         return [received.get(member, parts[member]) for member in range(self._size)]
 
     def _sum(self, kind, parts, dtype):
-        total, *terms = self._deal(f"{kind} {dtype}", parts)
+        total, *terms = self._all_to_all(f"{kind} {dtype}", parts)
         total = bytearray(total)
         for term in terms:
             _tensor(total, dtype).add_(_tensor(term, dtype))
         return [total]
 
-    def _allgather_base(self, whole, part):
-        assert (whole.dtype, whole.numel()) == (part.dtype, self._size * part.numel())
+    def _allgather_base(self, unsharded, part):
+        assert (unsharded.dtype, unsharded.numel()) == (part.dtype, self._size * part.numel())
         return self._post(
-            [part], [whole], lambda own: [b"".join(self._deal("gather", [own] * self._size))]
+            [part],
+            [unsharded],
+            lambda own: [b"".join(self._all_to_all("gather", [own] * self._size))],
         )
 
-    def _reduce_scatter_base(self, part, whole, options):
-        assert (whole.dtype, whole.numel()) == (part.dtype, self._size * part.numel())
+    def _reduce_scatter_base(self, part, unsharded, options):
+        assert (unsharded.dtype, unsharded.numel()) == (part.dtype, self._size * part.numel())
         size, dtype = part.nbytes, part.dtype
 
         def compute(data):
             parts = [data[member * size : (member + 1) * size] for member in range(self._size)]
             return self._sum("scatter", parts, dtype)
 
-        return self._post([whole], [part], compute)
+        return self._post([unsharded], [part], compute)
 
     def allreduce(self, tensors):
         dtype = tensors[0].dtype
@@ -189,7 +193,9 @@ class Backend:
     def broadcast(self, tensors, options):
         root = options.rootRank
         return self._post(
-            tensors, tensors, lambda own: [self._deal(f"from {root}", [own] * self._size)[root]]
+            tensors,
+            tensors,
+            lambda own: [self._all_to_all(f"from {root}", [own] * self._size)[root]],
         )
 
     def _blocking(self, work):
@@ -202,7 +208,7 @@ class Backend:
 
     def send(self, tensors, peer, tag):
         def compute(data):
-            self._trade(f"transfer {len(data)}", {peer: data}, {})
+            self._exchange(f"transfer {len(data)}", {peer: data}, {})
 
         return self._blocking(self._post(tensors, [], compute))
 
@@ -210,7 +216,7 @@ class Backend:
         size = tensors[0].nbytes
 
         def compute():
-            return [self._trade(f"transfer {size}", {}, {peer: size})[peer]]
+            return [self._exchange(f"transfer {size}", {}, {peer: size})[peer]]
 
         return self._blocking(self._post([], tensors, compute))
 
@@ -226,9 +232,8 @@ class Backend:
 
     def abort(self):
         self.aborted.set()
-        for peer in self._peers if self._wire else ():
-            with contextlib.suppress(RuntimeError):  # Gloo drops its connections on a timeout.
-                self._wire.recv([_tensor(bytearray(1))], peer, 1).wait(timedelta(milliseconds=1))
+        if self.is_connected:
+            gloo.disconnect(self._gloo, self._peers)
         while self._device.hangs():
             time.sleep(0.01)
 
@@ -237,6 +242,8 @@ class Backend:
 
 
 class Event(HostEvent):
+    """It completes only once the backends that hung before it have been aborted."""
+
     def __init__(self, device):
         super().__init__()
         self._device, self._behind = device, device.hangs()
@@ -251,6 +258,8 @@ class Event(HostEvent):
 
 
 class StrictCpu(Cpu):
+    """The device. For tests to read, it keeps its backends and counts the times the host waits."""
+
     is_asynchronous = True
     probe_side, probe_bytes = 128, 2**20
 

@@ -25,10 +25,8 @@ both_ways = pytest.mark.parametrize("mode", MODES)
 
 
 def break_rank(mode, victim, fault, pipeline=1):
-    mesh = sw.init(
-        pipeline=pipeline,
-        device="cpu",
-    )
+    """Take a good step, and then make the rank `victim` raise, die or stall in the next."""
+    mesh = sw.init(pipeline=pipeline, device="cpu")
     model, options = Stack(3), {"microbatches": 2, "schedule": "1f1b"} if pipeline > 1 else {}
     step = stepper(mode, model, mean_square, features(2), mesh, **options)
     step(features(2))
@@ -88,9 +86,9 @@ class Optional(Stack):
 
 def diverge(mode):
     mesh = sw.init(device="cpu")
-    stepper(
-        mode, Optional(), mean_square, features(2), mesh, wrap=sw.wrap.by_name(["encoder", "twin"])
-    )(features(2))
+    wrap = sw.wrap.by_name(["encoder", "twin"])
+    step = stepper(mode, Optional(), mean_square, features(2), mesh, wrap=wrap)
+    step(features(2))
 
 
 @both_ways
@@ -116,7 +114,10 @@ def test_a_block_that_one_rank_skips_is_named_at_once():
 def ask_for_state_alone(mode):
     model = Stack(2)
     step = stepper(mode, model, mean_square, features(2), sw.init(device="cpu"))
-    step(features(2)) if rank() else sw.full_state_dict(model)
+    if rank():
+        step(features(2))
+    else:
+        sw.full_state_dict(model)
 
 
 @both_ways
@@ -186,8 +187,10 @@ def test_the_watchdog_outlives_a_silent_store():
 def open_a_communicator_alone(fault):
     parallel_mesh = ParallelMesh.of(sw.init(device="cpu"))
     sw.init(device="cpu", timeout=3 if fault == "stalled" else 600)
-    if rank() == 1:
-        time.sleep(30) if fault == "stalled" else os.kill(os.getpid(), signal.SIGKILL)
+    if rank() == 1 and fault == "stalled":
+        time.sleep(30)
+    elif rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
     parallel_mesh.communicator("late", [0, 1])
 
 

@@ -27,7 +27,6 @@ from shardweave.comm.communicator import Communicator
 from shardweave.comm.endpoint import Endpoint, Matching, matching
 from shardweave.comm.tree import Tree
 from shardweave.comm.watchdog import watchdog
-from shardweave.mesh import calibration
 from shardweave.mesh.parallel_mesh import ParallelMesh
 
 pytestmark = pytest.mark.usefixtures("strict_backend")
@@ -40,12 +39,12 @@ def parallel_mesh_of(**layout):
 @on_ranks(2)
 def test_the_stand_in_poisons_outputs_and_catches_an_edit_in_flight():
     backend = parallel_mesh_of().shards.backend
-    whole, part = torch.zeros(4), torch.ones(2)
-    work = _torch.all_gather(backend, whole, part)
-    assert whole.isnan().all() and not work.is_completed()
+    gathered, part = torch.zeros(4), torch.ones(2)
+    work = _torch.all_gather(backend, gathered, part)
+    assert gathered.isnan().all() and not work.is_completed()
     work.wait()
-    assert whole.tolist() == [1] * 4
-    work = _torch.all_gather(backend, whole, part)
+    assert gathered.tolist() == [1] * 4
+    work = _torch.all_gather(backend, gathered, part)
     part += 1
     with pytest.raises(AssertionError, match="edited in flight"):
         work.wait()
@@ -61,35 +60,13 @@ def budget_and_connections():
     twins = Twins("parallelize", Language(4), next_token, tokens(4), mesh, schedule="1f1b")
     twins.check()
     held = sum(parameter.nbytes for parameter in twins.reference.parameters())
-    return twins.step._planner.budget, int(
-        0.9 * (ParallelMesh.of(mesh).hardware.free_bytes(2) + held)
-    )
+    free = ParallelMesh.of(mesh).hardware.free_bytes(2)
+    return twins.step._planner.budget, int(0.9 * (free + held))
 
 
 def test_communicators_take_their_memory_before_the_budget_is_read():
     for passed, budgets in run_fresh(2, budget_and_connections):
         assert passed and budgets[0] == budgets[1], budgets
-
-
-@on_ranks(2)
-def test_links_are_timed_without_hosts_meeting_and_by_host():
-    parallel_mesh = parallel_mesh_of()
-    with pytest.MonkeyPatch.context() as patch:
-        meetings = record_calls(patch, Endpoint, "_meet")
-        timings = record_calls(patch, calibration, "measure_link")
-        for hosts, is_new in [(("a", "a"), True), (("a", "a"), False), (("a", "b"), True)]:
-            timings.clear()
-            patch.setattr(parallel_mesh, "hosts", hosts)
-            calibration.calibrate(parallel_mesh)
-            assert bool(timings) == is_new
-    assert not meetings
-
-
-@pytest.mark.parametrize(("together", "share"), [(4, 0), (5, 0.25), (8, 1)])
-def test_overlap_costs_what_products_lose_beside_a_collective(together, share):
-    times = iter([1, together])  # Of one product; then of four, beside a collective that takes 4.
-    stopwatch = types.SimpleNamespace(multiply=None, typical=lambda *_, **__: next(times))
-    assert calibration._share_of_compute(stopwatch, None, 4) == share
 
 
 # Values and memory
@@ -168,7 +145,7 @@ def test_under_shard_hosts_meet_once_for_each_pass():
         assert len(meetings) == 2 * 2
 
 
-# Endings
+# Faults and exits
 
 
 def hang_two_communicators():

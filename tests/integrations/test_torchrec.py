@@ -1,3 +1,5 @@
+"""The wrapper for TorchRec, on the model of `examples/dlrm.py`."""
+
 import sys
 
 import torch

@@ -1,3 +1,5 @@
+"""`shard` on a torch_xla mesh of four CPU devices, beside one device and torch_xla's FSDPv2."""
+
 import copy
 import functools
 import os
@@ -49,9 +51,8 @@ def test_losses_equal_the_reference_and_fsdpv2_and_state_is_sharded():
     assert losses == pytest.approx(train(reference)[0], rel=1e-5)
     assert losses == pytest.approx(train(theirs, MESH)[0], rel=1e-5)
     for tensor in (ours.head.weight, optimizer.state[ours.head.weight]["exp_avg"]):
-        assert [shard.data.shape for shard in spmd.XLAShardedTensor(tensor).local_shards] == [
-            (8, 8)
-        ] * 4
+        shards = spmd.XLAShardedTensor(tensor).local_shards
+        assert [shard.data.shape for shard in shards] == [(8, 8)] * 4
 
 
 def test_ties_an_extra_data_axis_and_the_backward_barrier():
