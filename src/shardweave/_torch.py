@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import FrameType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -42,8 +42,6 @@ __all__ = [
     "pytree",
     "without_dispatch_modes",
 ]
-
-TensorT = TypeVar("TensorT", bound=torch.Tensor)
 
 # Distributed
 
@@ -96,16 +94,15 @@ def second_connection(store: Store) -> Store:
 
 def new_backend(store: Store, rank: int, size: int, kind: str, timeout: timedelta) -> Backend:
     """A communicator of our own. Unlike `new_group`, it involves only its members."""
-    backend: Backend
     if kind == "nccl":
         nccl: Any = dist.ProcessGroupNCCL
-        backend = nccl(store, rank, size, timeout)
-    else:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout = timeout
-        options._devices = _gloo_devices(os.environ.get("GLOO_SOCKET_IFNAME", ""))
-        backend = gloo(store, rank, size, options)
+        native: Backend = nccl(store, rank, size, timeout)
+        return native
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = timeout
+    options._devices = _gloo_devices(os.environ.get("GLOO_SOCKET_IFNAME", ""))
+    backend: Backend = gloo(store, rank, size, options)
     return backend
 
 
@@ -137,7 +134,7 @@ def process_group_names() -> Mapping[dist.ProcessGroup, str]:
 
 
 def collectives_started(group: dist.ProcessGroup) -> int:
-    return int(group._get_sequence_number_for_group())
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
 
 
 def has_failed(backend: Backend) -> bool:
@@ -262,8 +259,8 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def without_storage(
-    kind: type[TensorT], shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> TensorT:
+    kind: type[torch.Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Any:
     """An instance of a tensor subclass that has a shape, a dtype and a device, but no memory."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
@@ -312,7 +309,7 @@ def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
         _TENSOR.grad.__set__(tensor, gradient)
 
 
-def is_in_use(tensor: torch.Tensor) -> bool:
+def is_in_use(tensor: Any) -> bool:
     """Whether autograd or a view still refers to the tensor, which could then not be replaced."""
     return bool(tensor._use_count() > 1)
 
@@ -362,16 +359,10 @@ def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
-class GradientHooks(NamedTuple):
-    """The hooks that run before, and after, a tensor's gradient is accumulated."""
-
-    before: list[Callable[[torch.Tensor], torch.Tensor | None]]
-    after: list[Callable[[torch.Tensor], None]]
-
-
-def gradient_hooks(tensor: torch.Tensor) -> GradientHooks:
+def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """The hooks that run before and after a gradient is accumulated."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return GradientHooks(list((before or {}).values()), list((after or {}).values()))
+    return list((before or {}).values()), list((after or {}).values())
 
 
 def schema(op: OpOverload) -> Any:

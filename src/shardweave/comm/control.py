@@ -14,7 +14,6 @@ from shardweave.comm.tree import Tree
 from shardweave.comm.watchdog import watchdog
 from shardweave.errors import RankError, ShardweaveError
 
-
 T = TypeVar("T")
 
 

@@ -43,7 +43,7 @@ def _foldable(
     graph: fx.Graph, weights: Set[fx.Node], collectives: Sequence[reading.Collective]
 ) -> set[fx.Node]:
     """The nodes whose values depend on `weights` alone, and can be kept between calls."""
-    gathers = set()
+    gathers: set[fx.Node] = set()
     for each in collectives:
         if each.kind == operators.GATHER:
             gathers.update((each.start, each.wait))

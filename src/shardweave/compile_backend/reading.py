@@ -14,7 +14,7 @@ from shardweave.compile_backend.operators import GATHER, SCATTER, SUM
 
 aten, functional = torch.ops.aten, _torch.collectives
 CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
-_KINDS = {
+_KINDS: dict[fx.node.Target, str] = {
     functional.all_gather_into_tensor.default: GATHER,
     functional.reduce_scatter_tensor.default: SCATTER,
     functional.all_reduce.default: SUM,

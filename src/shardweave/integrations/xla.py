@@ -35,7 +35,7 @@ def annotate(
     extra_data_axis: str | None,
 ) -> None:
     """Move `model` to XLA, and shard its parameters and its units' outputs over the axis "fsdp"."""
-    spmd = _spmd()
+    spmd = importlib.import_module("torch_xla.distributed.spmd")
     _check(model, mesh, extra_data_axis)
     units = assign(model, wrap)
     settings = settings_by_module(model, wrap, Settings())
@@ -51,7 +51,7 @@ def annotate(
             owner, _, _ = name.rpartition(".")
             if tensor.dim() and not settings[owner].ignored:
                 dim = list(tensor.shape).index(max(tensor.shape)) if largest_dim else 0
-                _split(tensor, mesh, dim, "fsdp")
+                _split(spmd, tensor, mesh, dim, "fsdp")
 
     batch_axes: Axes = (extra_data_axis, "fsdp") if extra_data_axis else "fsdp"
 
@@ -59,7 +59,7 @@ def annotate(
         if shard_output:
             shard_output(output, mesh)
         else:
-            _split_batch(output, mesh, batch_axes)
+            _split_batch(spmd, output, mesh, batch_axes)
 
     for name in dict.fromkeys(["", *(name for unit in units for name in unit.modules)]):
         module = model.get_submodule(name)
@@ -67,10 +67,6 @@ def annotate(
         module.register_forward_hook(after_forward)
         # Keeps the compiler from holding every unit's gathered weights through backward.
         spmd.xla_sharding.apply_backward_optimization_barrier(module)
-
-
-def _spmd() -> ModuleType:
-    return importlib.import_module("torch_xla.distributed.spmd")
 
 
 def _check(model: nn.Module, mesh: Mesh, extra_data_axis: str | None) -> None:
@@ -83,14 +79,14 @@ def _check(model: nn.Module, mesh: Mesh, extra_data_axis: str | None) -> None:
         raise UsageError(f"{meta[0]} is on the meta device. For XLA, build the model on the CPU.")
 
 
-def _split_batch(output: object, mesh: Mesh, axes: Axes) -> None:
+def _split_batch(spmd: ModuleType, output: object, mesh: Mesh, axes: Axes) -> None:
     for tensor in tensors_in(output):
         # One that passes through several units is annotated by the first.
         if tensor.dim() and tensor.device.type == "xla" and not hasattr(tensor, _MARK):
-            _split(tensor, mesh, 0, axes)
+            _split(spmd, tensor, mesh, 0, axes)
             setattr(tensor, _MARK, True)
 
 
-def _split(tensor: Tensor, mesh: Mesh, dim: int, axes: Axes) -> None:
+def _split(spmd: ModuleType, tensor: Tensor, mesh: Mesh, dim: int, axes: Axes) -> None:
     spec = tuple(axes if each == dim else None for each in range(tensor.dim()))
-    _spmd().mark_sharding(tensor, mesh, spec)
+    spmd.mark_sharding(tensor, mesh, spec)
