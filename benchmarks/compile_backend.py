@@ -45,7 +45,7 @@ def time_steps():
 def time_passes(sizes):
     """The seconds that the passes take on graphs of `sizes` nodes.
 
-    A graph is made of blocks of eight nodes: a gathered weight, two products and a reduced gradient.
+    A graph has blocks of eight nodes: a gathered weight, two products and a reduced gradient.
     """
     group = sw.init(device="cpu").get_group("shard").group_name
     functional, aten, seconds = torch.ops._c10d_functional, torch.ops.aten, []

@@ -197,7 +197,7 @@ class Communicator(Tree):
         return result
 
     def transfer(self, tensor: Tensor, label: str) -> Pending[None]:
-        """On a communicator of two: the first member sends `tensor`, the second receives into it."""
+        """Of two members, the first sends `tensor`, and the second receives into it."""
         move = self.backend.recv if self.index else self.backend.send
         return self._start(
             _sized(label, tensor),

@@ -116,7 +116,7 @@ def _groups_ahead(reports: Mapping[int, Report], rank: int, other: int) -> list[
 
 
 def deadlock_with_user_call(reports: Mapping[int, Report], rank: int) -> str | None:
-    """Proof that a rank which `rank` waits for is itself waiting for `rank`, in torch's collective."""
+    """Proof that `rank` waits for a rank that is waiting for it, in one of torch's collectives."""
     for other in absentees(reports, rank):
         call = reports[other].user_call
         if call and call.group in _groups_ahead(reports, rank, other):

@@ -88,7 +88,7 @@ class Watchdog:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        """Connect to the current process group's store and start the thread, unless that is done."""
+        """Connect to the store, once for each default process group, and start the thread."""
         world = dist.group.WORLD
         assert world is not None
         if not self._world or self._world() is not world:

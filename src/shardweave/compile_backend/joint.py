@@ -1,4 +1,4 @@
-"""Passes on the joint graph of forward and backward, which decide what is gathered, and how often."""
+"""Passes that decide what is gathered and how often, before any gather is moved."""
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
@@ -26,7 +26,7 @@ def merge_repeated_gathers(graph: fx.Graph) -> None:
 
 
 def reshard_after_forward(graph: fx.Graph) -> None:
-    """Have the partitioner gather again in backward, and save neither the weight nor a view of it."""
+    """Have the partitioner gather again in backward, and not save the weight or a view of it."""
     gathers = _gathers(graph)
     weights = reading.from_inputs_alone(graph, gathers)
     marked = {each.start for each in gathers if each.start in weights}

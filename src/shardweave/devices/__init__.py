@@ -1,4 +1,4 @@
-"""All that differs between a CPU and a GPU. Other code asks a `Device`, and never tests its type."""
+"""All that differs between a CPU and a GPU. Other code asks a `Device`, whatever its type."""
 
 import functools
 

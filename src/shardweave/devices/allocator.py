@@ -22,6 +22,6 @@ def keep_freed_pages() -> None:
 
 
 def return_freed_pages() -> None:
-    """Release the kept blocks. One above `LARGEST_KEPT` cannot reuse them, and would add to them."""
+    """Release the kept blocks, which an allocation above `LARGEST_KEPT` cannot reuse."""
     if libc := _glibc():
         libc.malloc_trim(0)
