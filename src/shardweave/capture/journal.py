@@ -15,8 +15,6 @@ from shardweave.capture import objects
 from shardweave.capture.failures import ChangesState
 from shardweave.capture.objects import MISSING, Kind
 
-_LONG = 100  # A longer list of plain values is data, and no place for a step's results.
-
 
 class Place(NamedTuple):
     """One variable, attribute or entry, and what it held."""
@@ -25,6 +23,22 @@ class Place(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], None]
     value: Any
+
+
+class _SavedList(NamedTuple):
+    """A list and a copy of it. It may be long, so a plain value gets a `Place` only once replaced."""
+
+    items: list[object]
+    before: list[object]
+
+    def replaced_values(self) -> Iterator[Place]:
+        for index, (new, old) in enumerate(zip(self.items, self.before)):
+            if new is not old and _is_plain_value(old):
+                yield Place(f"[{index}]", *_item(self.items, index), old)
+
+
+def _is_plain_value(item: object) -> bool:
+    return objects.kind_of(type(item)) is Kind.VALUE
 
 
 class _Tripwire:
@@ -86,6 +100,7 @@ class Journal:
         self.tripped: list[ChangesState] = []
         self._restorers: list[Callable[[], None]] = []
         self._places: dict[int, list[Place]] = defaultdict(list)  # By the `id` of their owner.
+        self._lists: list[_SavedList] = []
         self._parents: dict[int, list[Any]] = defaultdict(list)
         self._opaque: list[tuple[str, Any]] = []
         self._optimizers: list[torch.optim.Optimizer] = []
@@ -143,9 +158,11 @@ class Journal:
                     (item.update if isinstance(item, set) else item.extend)(contents)
 
             self._restorers.append(restore)
-            for index, value in enumerate(contents) if isinstance(item, list) else ():
-                if len(contents) < _LONG or objects.kind_of(type(value)) is not Kind.VALUE:
-                    self._keep(item, index, _item(item, index))
+            if isinstance(item, list):
+                self._lists.append(_SavedList(item, contents))
+                for index, value in enumerate(contents):
+                    if not _is_plain_value(value):  # It may have to give way to a tripwire.
+                        self._keep(item, index, _item(item, index))
 
     def _keep_dict(self, owner: Any, table: dict[Any, Any]) -> None:
         keys = set(table)
@@ -215,7 +232,7 @@ class Journal:
     def changed_places(self, but_in: Iterable[Any]) -> list[Place]:
         """Those that held something before, and now hold something else."""
         skipped = set(map(id, but_in))
-        return [
+        changed = [
             place
             for owner, places in self._places.items()
             for place in places
@@ -223,6 +240,10 @@ class Journal:
             and place.value is not MISSING
             and place.get() is not place.value
         ]
+        for saved in self._lists:
+            if id(saved.items) not in skipped:
+                changed += saved.replaced_values()
+        return changed
 
     def undo(self) -> None:
         """Put everything back as it was, and so take out what tracing left in it."""
