@@ -6,6 +6,7 @@ import sys
 import types
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 # Their classes make up users' models, but their globals hold no setting of one.
 _FRAMEWORKS = frozenset(
@@ -19,6 +20,12 @@ def package_of(module_name: object) -> str:
 
 
 class Authorship:
+    """Decides, by top-level package, which modules are the user's.
+
+    The packages of the loss function and of the model's classes are, and so is any that no
+    installer has put in place. Python's library and the known frameworks never are.
+    """
+
     def __init__(self, own_code: Iterable[object]) -> None:
         """`own_code` are the loss function and the model's classes, wherever they are installed."""
         self._packages = {package_of(getattr(each, "__module__", None)) for each in own_code}
@@ -27,10 +34,11 @@ class Authorship:
         package = package_of(module_name)
         if package in _FRAMEWORKS or _is_standard(package):
             return False
-        return package in self._packages or not _is_distributed(package)
+        return package in self._packages or not _is_installed(package)
 
 
 def _location(package: str) -> Path | None:
+    """The folder from which a package or a module was imported."""
     file = getattr(sys.modules.get(package), "__file__", None)
     if not isinstance(file, str):
         return None
@@ -39,32 +47,43 @@ def _location(package: str) -> Path | None:
 
 @functools.cache
 def _is_standard(package: str) -> bool:
-    """A user's own `code.py` or `test` folder may hide one of Python's."""
-    folder, standard = _location(package), Path(dis.__file__).parent
-    return package in sys.stdlib_module_names and (
-        folder is None or folder.is_relative_to(standard)
-    )
+    """Whether it is Python's own. The name is not enough: a user's `code.py` may shadow it."""
+    if package not in sys.stdlib_module_names:
+        return False
+    folder = _location(package)
+    return folder is None or folder.is_relative_to(Path(dis.__file__).parent)
 
 
 @functools.cache
-def _is_distributed(package: str) -> bool:
-    """Whether an installer has put it where it is, in whichever folder."""
+def _is_installed(package: str) -> bool:
+    """Whether it lies beside an installer's metadata, in `site-packages` or anywhere else."""
     folder = _location(package)
     return package != "__main__" and folder is not None and any(folder.glob("*.dist-info"))
 
 
+class Names(NamedTuple):
+    """The names in a function's code, and in the code nested in it, in order of appearance."""
+
+    globals: tuple[str, ...]
+    all: tuple[str, ...]  # Attributes and imports too.
+
+    @property
+    def may_compute_attributes(self) -> bool:
+        """Whether the code may read an attribute that it does not name."""
+        return "getattr" in self.globals or "vars" in self.globals or "__dict__" in self.all
+
+
 @functools.cache
-def names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that code uses, and then every other name in it: attributes and imports."""
-    used = {
-        instruction.argval: None
+def names_in(code: types.CodeType) -> Names:
+    global_names = [
+        instruction.argval
         for instruction in dis.get_instructions(code)
         if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME"))
-    }
-    others = dict.fromkeys(code.co_names)
+    ]
+    all_names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            inner_used, inner_others = names_in(constant)
-            used |= dict.fromkeys(inner_used)
-            others |= dict.fromkeys(inner_others)
-    return tuple(used), tuple(others)
+            nested = names_in(constant)
+            global_names += nested.globals
+            all_names += nested.all
+    return Names(tuple(dict.fromkeys(global_names)), tuple(dict.fromkeys(all_names)))

@@ -1,9 +1,13 @@
-"""Everything in Python that a trace may have baked in, as a value that can be compared."""
+"""Everything in Python that a trace may have baked in, as a list that can be compared.
+
+A captured graph is reused only while that list stays equal. It is built before every step, so the
+walk here favours speed: plain tuples, flat lists and few calls.
+"""
 
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,52 +18,53 @@ from shardweave import _torch
 from shardweave.capture import authorship, objects
 from shardweave.capture.authorship import Authorship
 from shardweave.capture.journal import Journal
-from shardweave.capture.objects import Kind
-from shardweave.state.sharding import BINDING, Sharding
+from shardweave.capture.objects import Child, Kind
+from shardweave.state.sharding import BINDING, Sharding, Unit
 from shardweave.state.tensors import kinds
 from shardweave.state.tensors.operands import Call
 
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device})
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset, OrderedDict, defaultdict, deque})
-_DEEPEST = 100  # From here the walk goes on in a later round, to spare Python's stack.
-
-Children = Iterable[tuple[Any, Any]]
+_MAX_DEPTH = 100  # Deeper objects are queued and walked later, to spare Python's stack.
 
 
 class Snapshot:
-    """Walks modules, closures, globals and containers from the given roots.
+    """The state of the modules, closures, globals and containers that the roots lead to.
 
-    Tensors count only by shape and dtype. They are listed in `tensors` and read afresh each step.
-    With a `journal`, it also notes there how to put back all that it passes.
+    Two snapshots of unchanged state have equal `facts`. Those hold a tensor's metadata but not its
+    values: such tensors are listed in `tensors`, and are inputs of the graph. With a `journal`,
+    every object that is walked is also saved there.
     """
 
     def __init__(
         self,
-        roots: Mapping[str, Any],
+        roots: Mapping[str, object],
         authors: Authorship,
         sharding: Sharding | None = None,
         journal: Journal | None = None,
     ) -> None:
-        self.facts: list[Any] = []  # Pairs, flat: a name, then what was found under it.
+        self.facts: list[object] = []  # Pairs, flat: a name, then what was found under it.
         self.tensors: list[Tensor] = []
         self._authors, self._sharding, self._journal = authors, sharding, journal
-        self._seen: dict[int, tuple[int, Any]] = {}
-        self._managed = {id(buffer.tensor) for buffer in sharding.buffers} if sharding else set()
-        self._later = list(roots.items())
-        for name, root in self._later:
+        self._seen: dict[int, int] = {}  # By `id`, the order in which objects were first met.
+        self._alive: list[object] = []  # Those objects, so that no `id` is used twice.
+        self._buffers = {id(buffer.tensor) for buffer in sharding.buffers} if sharding else set()
+        self._queue: list[Child] = list(roots.items())
+        for name, root in self._queue:  # `_walk` may add to it.
             self._walk(name, root, 0)
 
-    def _walk(self, name: Any, item: Any, depth: int) -> None:
+    def _walk(self, name: object, item: object, depth: int) -> None:
         exact = type(item)
         if exact in _ATOMS or (kind := objects.kind_of(exact)) is Kind.VALUE:
             # True equals 1 and NaN does not equal itself, so neither can be kept as it is.
             self.facts += name, item if exact is str or exact is int or item is None else repr(item)
         elif id(item) in self._seen:
-            self.facts += name, ("same as", self._seen[id(item)][0])
-        elif depth > _DEEPEST:
-            self._later.append((name, item))
+            self.facts += name, ("same as", self._seen[id(item)])
+        elif depth > _MAX_DEPTH:
+            self._queue.append((name, item))
         else:
-            self._seen[id(item)] = len(self._seen), item
+            self._seen[id(item)] = len(self._seen)
+            self._alive.append(item)
             self.facts += name, self._identity(item, kind)
             children = self._children(item, kind)
             if self._journal:
@@ -68,11 +73,12 @@ class Snapshot:
             for key, child in children:
                 self._walk(key, child, depth + 1)
 
-    def _identity(self, item: Any, kind: Kind) -> Any:
+    def _identity(self, item: Any, kind: Kind) -> object:
+        """The fact that stands for the object itself, apart from its children."""
         if kind is Kind.TENSOR:
             if Call.is_stored(item):  # Capture reads it through its model, or not at all.
                 return id(item)
-            if id(item) in self._managed:
+            if id(item) in self._buffers:
                 return item.shape, item.dtype
             self.tensors.append(item)
             stride = item.stride() if item.layout is torch.strided else None
@@ -86,7 +92,8 @@ class Snapshot:
             return item, [vars(base).get("forward") for base in item.__mro__]
         return item if type(item) is types.ModuleType else type(item)
 
-    def _children(self, item: Any, kind: Kind) -> Children:
+    def _children(self, item: Any, kind: Kind) -> Iterable[Child]:
+        """What the object holds. It is any of the user's objects, and `kind` tells its type."""
         if kind is Kind.MODULE:
             return self._attributes_of_module(item)
         if kind is Kind.MAPPING:
@@ -110,37 +117,39 @@ class Snapshot:
             return kinds.own_attributes(item).items()
         return self._attributes(item) if kind is Kind.RECORD else ()
 
-    def _attributes(self, item: Any) -> list[tuple[Any, Any]]:
+    def _attributes(self, item: object) -> list[Child]:
         exact = type(item)
         if exact in _CONTAINERS and not getattr(item, "__dict__", None):
             return []
-        found = [*getattr(item, "__dict__", {}).items(), ("class", exact)]
+        found: list[Child] = [*getattr(item, "__dict__", {}).items(), ("class", exact)]
         for slot in objects.slots_of(exact):
             found.append((slot.__name__, objects.slot_value(slot, item)))
         return found
 
-    def _attributes_of_module(self, module: nn.Module) -> list[tuple[str, Any]]:
+    def _attributes_of_module(self, module: nn.Module) -> list[Child]:
         state = vars(module)
         bound = state.get(BINDING)
-        found: list[tuple[str, Any]] = [("class", type(module))]
+        found: list[Child] = [("class", type(module))]
         for key, value in state.items():
             if key[0] == "_" and isinstance(value, dict | set) and not value:
-                if self._journal:  # An unused table of hooks.
+                # An unused table of hooks. Each module has many, so they add no facts.
+                if self._journal:
                     self._journal.note(key, value, objects.kind_of(type(value)), [])
             elif key == "_parameters" and bound and bound.sharding is self._sharding:
-                found += _attributes_of_parameters(bound)
+                found += _attributes_of_parameters(bound.places.values())
                 if self._journal:
                     self._journal.note(key, value, Kind.MAPPING, [])
                 found.append((key, len(value)))
             elif key != BINDING:
                 found.append((key, value))
-        return found + [
-            (s.__name__, objects.slot_value(s, module)) for s in objects.slots_of(type(module))
-        ]
+        for slot in objects.slots_of(type(module)):
+            found.append((slot.__name__, objects.slot_value(slot, module)))
+        return found
 
-    def _reachable_from(self, function: types.FunctionType) -> list[tuple[str, Any]]:
+    def _reachable_from(self, function: types.FunctionType) -> list[Child]:
+        """A function's defaults and closure, and if it is the user's, the globals that it names."""
         code, scope = function.__code__, function.__globals__
-        found: list[tuple[str, Any]] = [
+        found: list[Child] = [
             ("defaults", function.__defaults__),
             ("keyword defaults", function.__kwdefaults__),
         ]
@@ -151,44 +160,46 @@ class Snapshot:
                 continue
         if not self._authors.is_users(scope.get("__name__")):
             return found
-        used, names = authorship.names_in(code)
-        found += [(name, scope[name]) for name in used if name in scope]
-        if "globals" in used:
+        names = authorship.names_in(code)
+        found += [(name, scope[name]) for name in names.globals if name in scope]
+        if "globals" in names.globals:
             found += _plain_globals(scope)
         found += vars(function).items()
-        imported = [sys.modules[name] for name in names if name in sys.modules]
-        modules = [value for _, value in found if type(value) is types.ModuleType] + imported
+        modules = [value for _, value in found if type(value) is types.ModuleType]
+        modules += [sys.modules[name] for name in names.all if name in sys.modules]
         scopes = [scope]
         for module in modules:  # It grows, by the modules that are reached through these.
-            is_new = not any(each is vars(module) for each in scopes)
+            members = vars(module)
+            is_new = not any(each is members for each in scopes)
             if is_new and self._authors.is_users(module.__name__):
-                scopes.append(vars(module))
-                reached = [(name, scopes[-1][name]) for name in names if name in scopes[-1]]
+                scopes.append(members)
+                reached = [(name, members[name]) for name in names.all if name in members]
                 found += reached
-                if "getattr" in used or "vars" in used or "__dict__" in names:
-                    found += _plain_globals(scopes[-1])
+                if names.may_compute_attributes:
+                    found += _plain_globals(members)
                 modules += [value for _, value in reached if type(value) is types.ModuleType]
         if self._journal:
-            self._journal.note_globals(function, scopes, names)
+            self._journal.note_globals(function, scopes, names.all)
         return found
 
     def same_tensors(self, other: "Snapshot") -> bool:
         return list(map(id, self.tensors)) == list(map(id, other.tensors))
 
 
-def _plain_globals(scope: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Code that computes a global's name may read any of them."""
+def _plain_globals(scope: Mapping[str, object]) -> list[Child]:
+    """All globals of simple types, for code that computes a name and so may read any of them."""
     return [(name, value) for name, value in scope.items() if type(value) in _ATOMS]
 
 
-def _is_operator(name: str, value: Any) -> bool:
-    """A special method that a step may call, as `__call__` or `__getitem__`."""
+def _is_operator(name: str, value: object) -> bool:
+    """Whether it is a special method that a step may call, such as `__call__` or `__getitem__`."""
     return isinstance(value, types.FunctionType) and name not in ("__init__", "__repr__")
 
 
-def _attributes_of_parameters(bound: Any) -> list[tuple[str, Any]]:
-    found = []
-    for unit, index in bound.places.values():
+def _attributes_of_parameters(places: Iterable[tuple[Unit, int]]) -> list[Child]:
+    """What the user has set on sharded parameters, each given as its unit and its index there."""
+    found: list[Child] = []
+    for unit, index in places:
         parameter = unit.parameters[index]
         if not parameter.encoding:
             attributes = kinds.own_attributes(parameter.tensor).items()
@@ -196,21 +207,24 @@ def _attributes_of_parameters(bound: Any) -> list[tuple[str, Any]]:
     return found
 
 
-def first_change(before: list[Any], after: list[Any]) -> str:
-    """The name of the first fact that differs, with the nearest word before it if it is an index."""
-    pairs = zip(before, after)
-    at = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(before), len(after)) - 1)
-    names = (after if len(after) > len(before) else before)[: at + 1 : 2]
+def first_change(before: Sequence[object], after: Sequence[object]) -> str:
+    """The name of the first fact that differs. For an index, it is the nearest name before it."""
+    differences = (at for at, (old, new) in enumerate(zip(before, after)) if old != new)
+    first = next(differences, min(len(before), len(after)) - 1)
+    longer = after if len(after) > len(before) else before
+    names = longer[: first + 1 : 2]
     return next((name for name in reversed(names) if isinstance(name, str)), "a value")
 
 
-def torch_state(sharding: Sharding) -> list[Any]:
-    kind, cuda = sharding.mesh.device.type, torch.backends.cuda
+def torch_state(sharding: Sharding) -> list[object]:
+    """The settings of torch and of the parameters that decide which operators a trace records."""
+    device_type, cuda = sharding.mesh.device.type, torch.backends.cuda
+    is_autocast = torch.is_autocast_enabled(device_type)
     with _torch.plainly():
         tensors = [parameter.tensor for parameter in sharding.parameters]
         parameters = [(tensor.requires_grad, tensor.dtype) for tensor in tensors]
     return [
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        torch.get_autocast_dtype(device_type) if is_autocast else False,
         torch.get_default_dtype(),
         # These choose among kernels, and so among operators.
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
