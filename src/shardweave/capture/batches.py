@@ -1,7 +1,12 @@
-"""Batches are any nesting of containers and dataclasses, with tensors and other things inside."""
+"""Finds, replaces and splits the tensors of a batch.
+
+A batch is any nesting of containers and dataclasses, with tensors and other things inside. Its
+tensors are always visited in the same order, and the user's batch is never changed.
+"""
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +23,8 @@ class Microbatch(NamedTuple):
     share: float  # Its part of this rank's loss, if `loss_fn` returns a plain mean.
 
 
-def map_tensors(function: Callable[[Tensor], Any], item: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], item: Any) -> Any:
+    """A copy of `item` with `function(tensor)` in place of each tensor."""
     if isinstance(item, Tensor):
         return function(item)
     if isinstance(item, MutableMapping):
@@ -31,24 +37,26 @@ def map_tensors(function: Callable[[Tensor], Any], item: Any) -> Any:
         for field in dataclasses.fields(item):
             object.__setattr__(record, field.name, map_tensors(function, getattr(item, field.name)))
         return record
+    # One level at a time, since dataclasses and mappings further in are unknown to pytree.
     children, spec = _torch.pytree.tree_flatten(item, is_leaf=lambda each: each is not item)
     if len(children) == 1 and children[0] is item:
         return item
     return _torch.pytree.tree_unflatten([map_tensors(function, child) for child in children], spec)
 
 
-def tensors_in(item: Any) -> list[Tensor]:
+def tensors_in(item: object) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, item)
     return found
 
 
-def with_tensors(item: Any, tensors: Sequence[Any]) -> Any:
+def with_tensors(item: object, tensors: Sequence[object]) -> Any:
+    """A copy of `item` with other tensors, given in the order of `tensors_in`."""
     replacements = iter(tensors)
     return map_tensors(lambda _: next(replacements), item)
 
 
-def split(batch: Any, count: int) -> list[Microbatch]:
+def split(batch: object, count: int) -> list[Microbatch]:
     """Up to `count` parts, cut on dimension 0. A tensor of one row goes to every part."""
     if count == 1:
         return [Microbatch(batch, 1.0)]
@@ -58,32 +66,38 @@ def split(batch: Any, count: int) -> list[Microbatch]:
             f"Cannot split a batch whose tensors have {sizes or 'no'} rows. Give them all the same "
             "number, or split it yourself and call step(microbatches=[...])."
         )
-    rows, parts = sizes[-1], []
+    rows = sizes[-1]
     count = min(count, rows)
-    shortest, longer = divmod(rows, count)
+    shortest, remainder = divmod(rows, count)
+    parts = []
+    start = 0
     for index in range(count):
-        start, length = index * shortest + min(index, longer), shortest + (index < longer)
-
-        def cut(tensor: Tensor, start: int = start, length: int = length) -> Tensor:
-            return (
-                tensor.narrow(0, start, length) if tensor.dim() and len(tensor) == rows else tensor
-            )
-
+        length = shortest + 1 if index < remainder else shortest
+        cut = functools.partial(_cut, rows=rows, start=start, length=length)
         parts.append(Microbatch(map_tensors(cut, batch), length / rows))
+        start += length
     return parts
 
 
-def listed(microbatches: Sequence[Any]) -> list[Microbatch]:
+def _cut(tensor: Tensor, rows: int, start: int, length: int) -> Tensor:
+    if tensor.dim() and len(tensor) == rows:
+        return tensor.narrow(0, start, length)
+    return tensor
+
+
+def listed(microbatches: Sequence[object]) -> list[Microbatch]:
+    """Micro-batches that the user has split, with equal shares of the loss."""
     if not isinstance(microbatches, list | tuple) or not microbatches:
         raise UsageError("microbatches must be a list with at least one batch in it.")
     return [Microbatch(data, 1 / len(microbatches)) for data in microbatches]
 
 
 def on_device(tensor: Tensor, hardware: Device) -> Tensor:
-    """Laid out as a new tensor would be, which is what the graph was traced with."""
+    """The tensor on the device, with a new tensor's strides, which the graph was traced with."""
     tensor = hardware.upload(tensor)
-    fresh = (
-        not tensor.storage_offset()
-        and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
-    )
-    return tensor if fresh else tensor.clone(memory_format=torch.contiguous_format)
+    if (
+        tensor.storage_offset()
+        or tensor.stride() != torch.empty(tensor.shape, device="meta").stride()
+    ):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor

@@ -10,7 +10,10 @@ _SEED = 0x5EED_0F_7ACE  # One that no user would set.
 
 
 class Draws:
-    """Use it where the generators' states are put back afterwards."""
+    """Numbers the random operators of one trace, and notices if the step moves a generator.
+
+    It reseeds torch's generators, so the caller must save and restore their states.
+    """
 
     def __init__(self, hardware: Device) -> None:
         self._generators = list(dict.fromkeys([torch.default_generator, hardware.generator]))
@@ -23,7 +26,11 @@ class Draws:
             return [generator.get_state().numpy().tobytes() for generator in self._generators]
 
     def next_number(self) -> int:
-        """Activation checkpointing rewinds the generator, so a draw that it repeats gets its old number."""
+        """A number that identifies the next random operator.
+
+        It is drawn from the CPU's generator. Activation checkpointing rewinds that generator, so
+        a recomputed operator gets the number that it had the first time.
+        """
         with _torch.without_dispatch_modes():
             number = int(torch.randint(2**62, (), device="cpu"))
         self._expected = self._states()

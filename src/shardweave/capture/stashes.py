@@ -1,7 +1,11 @@
-"""Tensors that a step leaves in Python state. A graph leaves none, so old ones must not be read."""
+"""Tensors that a step stores in Python state, as in `self.last_loss = loss`.
+
+A captured step runs no Python, so such a place would keep its old value. After each step it gets
+a stand-in instead, which raises when it is read.
+"""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,7 +16,7 @@ from shardweave.errors import UsageError
 
 
 class Uncomputed(Tensor):
-    """It has the shape and dtype of a stashed tensor, and refuses to give any value."""
+    """Has a stashed tensor's shape, dtype and device, but no storage. Every operator raises."""
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
     _where: str
@@ -24,7 +28,7 @@ class Uncomputed(Tensor):
         tensor._where = where
         return tensor
 
-    def _refuse(self, *_: Any, **__: Any) -> Any:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UsageError(
             f"The step stores a tensor in `{self._where}`, but a captured step runs no Python, so "
             "that tensor has no values. Copy it into a buffer with copy_(), or use shard()."
@@ -40,15 +44,18 @@ class Uncomputed(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<`{self._where}`, which a captured step does not compute>"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self
 
 
 class Stash(NamedTuple):
+    """A place in which the step stores a tensor that it has computed."""
+
     place: Place
-    stand_in: Any  # What the step puts there, with `Uncomputed` for its tensors.
+    stand_in: object  # What the step puts there, with `Uncomputed` for its tensors.
 
     def void(self) -> None:
+        """Replace what the place holds, which a step has just made out of date."""
         self.place.set(self.stand_in)
 
 
@@ -60,9 +67,9 @@ def found_in(changed: Iterable[Place], is_computed: Callable[[Tensor], bool]) ->
         fakes = [leaf for leaf in leaves if isinstance(leaf, _torch.FakeTensor)]
         # A reference to a parameter, as recurrent layers keep, is no result.
         if any(is_computed(fake) for fake in fakes if not isinstance(fake, torch.nn.Parameter)):
-            voided = [
+            stand_ins = [
                 Uncomputed.like(leaf, place.name) if isinstance(leaf, torch.Tensor) else leaf
                 for leaf in leaves
             ]
-            stashes.append(Stash(place, _torch.pytree.tree_unflatten(voided, structure)))
+            stashes.append(Stash(place, _torch.pytree.tree_unflatten(stand_ins, structure)))
     return stashes
