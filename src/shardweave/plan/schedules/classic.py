@@ -1,17 +1,20 @@
 """Schedules whose order of F and B is known in closed form."""
 
+import itertools
+
 from shardweave.plan.schedules.model import Action
 
-Order = list[list[Action]]
+Order = list[list[Action]]  # For each rank, its actions in the order in which it runs them.
 
 
 def _alternate(forwards: list[Action], backwards: list[Action], warmup: int) -> list[Action]:
+    """`warmup` forwards, then a forward and a backward in turn, then the remaining backwards."""
     steady = [action for pair in zip(forwards[warmup:], backwards) for action in pair]
     return forwards[:warmup] + steady + backwards[len(steady) // 2 :]
 
 
 def one_forward_one_backward(warmups: list[int], microbatches: int) -> Order:
-    """Rank r runs `warmups[r]` forwards ahead, then alternates. All ahead is GPipe."""
+    """Rank r runs `warmups[r]` forwards ahead, then alternates. With all of them ahead, it is GPipe."""
     return [
         _alternate(
             [Action("F", rank, index) for index in range(microbatches)],
@@ -51,8 +54,9 @@ def v_shape(ranks: int, microbatches: int) -> Order:
         passes += [("F", up), ("F", down)] * rank
         passes += [("F", up), ("B", up)] * (ranks - rank)
         passes += [("F", down), ("B", down), ("F", up), ("B", up)] * padded
-        counters = {key: iter(range(len(passes))) for key in passes}
-        order.append([Action(*key, next(counters[key])) for key in passes])
+        # Each kind of pass of each stage takes the micro-batches in order.
+        counters = {key: itertools.count() for key in set(passes)}
+        order.append([Action(kind, stage, next(counters[kind, stage])) for kind, stage in passes])
     return _without_padding(order, microbatches)
 
 
@@ -62,6 +66,7 @@ def _without_padding(order: Order, microbatches: int) -> Order:
 
 
 def with_immediate_weights(order: Order) -> Order:
+    """Put each W straight after its B, as an ordinary backward pass does."""
     return [
         [
             Action(kind, action.stage, action.microbatch)

@@ -5,7 +5,7 @@ import io
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
@@ -57,6 +57,7 @@ class Costs:
         return self.backward_input if kind == "B" else self.backward_weight
 
     def memory(self, kind: str) -> float:
+        """By how much a pass changes the activation memory held."""
         if kind == "F":
             return 1
         return self.kept - 1 if kind == "B" else -self.kept
@@ -66,6 +67,7 @@ StageCosts = Costs | Sequence[Costs] | None
 
 
 def per_stage(costs: StageCosts, stages: int) -> list[Costs]:
+    """One `Costs` for each stage. By default F, B and W each take one unit of time."""
     if costs is None or isinstance(costs, Costs):
         return [costs or Costs(1, 1, 1)] * stages
     if len(costs) != stages:
@@ -75,7 +77,11 @@ def per_stage(costs: StageCosts, stages: int) -> list[Costs]:
 
 @dataclass(frozen=True)
 class Schedule:
-    """`ranks[r]` lists the actions of rank r, in order."""
+    """The order of a pipeline's actions: `ranks[r]` lists those of rank r.
+
+    In a valid one, each stage stays on one rank, each F, B and W of each stage and micro-batch
+    appears once, and no ranks wait for each other in a cycle. Only `check` enforces that.
+    """
 
     ranks: Sequence[Sequence[Action]]
     name: str = "custom"
@@ -99,12 +105,18 @@ class Schedule:
 
     def check(self) -> None:
         """Refuse a schedule that could not run to its end, naming the fault."""
+        stages = self._check_rows()
+        self._check_each_appears_once(stages)
+        self.timeline()  # It raises on a deadlock.
+
+    def _check_rows(self) -> int:
+        """Refuse empty rows, malformed actions and a stage on two ranks. Returns the stage count."""
         owner: dict[int, int] = {}
         for rank, row in enumerate(self.ranks):
             if not row:
                 raise PlanError(f"Rank {rank} has no actions. Give every rank a stage.")
             for action in row:
-                if action.kind not in ("F", "B", "W") or min(action[1:]) < 0:
+                if action.kind not in ("F", "B", "W") or min(action.stage, action.microbatch) < 0:
                     raise PlanError(f"{action} is no action: use F, B or W, and count from 0.")
                 if owner.setdefault(action.stage, rank) != rank:
                     raise PlanError(
@@ -113,14 +125,16 @@ class Schedule:
                     )
         if not owner:
             raise PlanError("The schedule is empty. Give one row of actions per rank.")
+        return max(owner) + 1
+
+    def _check_each_appears_once(self, stages: int) -> None:
         counts = Counter(action for row in self.ranks for action in row)
         for microbatch in range(self.microbatches):
-            for stage in range(max(owner) + 1):
+            for stage in range(stages):
                 for action in (Action(kind, stage, microbatch) for kind in "FBW"):
                     if counts[action] != 1:
                         fault = "repeats" if counts[action] else "is missing"
                         raise PlanError(f"The schedule {fault} {action}. List it exactly once.")
-        self.timeline()
 
     def timeline(self, costs: StageCosts = None) -> dict[Action, tuple[float, float]]:
         """When each action starts and ends, if it runs as early as it can."""
@@ -128,7 +142,7 @@ class Schedule:
         stage_costs = per_stage(costs, len(placement))
         times: dict[Action, tuple[float, float]] = {}
         position, clock = [0] * len(self.ranks), [0.0] * len(self.ranks)
-        blocked: dict[Action, int] = {}
+        blocked: dict[Action, int] = {}  # The rank that waits for each action.
         runnable = list(range(len(self.ranks)))
         while runnable:
             rank = runnable.pop()
@@ -151,7 +165,8 @@ class Schedule:
             raise PlanError(f"The schedule deadlocks: {'; '.join(self._cycle(position))}.")
         return times
 
-    def _cycle(self, position: Sequence[int]) -> Iterator[str]:
+    def _cycle(self, position: Sequence[int]) -> list[str]:
+        """The waits that form a cycle, given the position at which each rank is stuck."""
         placement = self.placement
         rank = next(r for r, row in enumerate(self.ranks) if position[r] < len(row))
         waits: dict[int, str] = {}
@@ -162,7 +177,9 @@ class Schedule:
             owner = placement[needed.stage]
             waits[rank] = f"rank {rank}'s {action} needs {needed}, which rank {owner} runs later"
             rank = owner
-        return iter(list(waits.values())[list(waits).index(rank) :])
+        # Ranks met before the repeated one wait for the cycle, but are no part of it.
+        first = list(waits).index(rank)
+        return list(waits.values())[first:]
 
     def span(self, costs: StageCosts = None) -> float:
         """The longest time any rank takes from its first action's start to its last one's end."""
@@ -177,6 +194,7 @@ class Schedule:
         return 1 - work / span if span else 0.0
 
     def peak_activations(self, costs: StageCosts = None) -> float:
+        """The most activation memory that any rank holds, in units of one stage's F."""
         stage_costs = per_stage(costs, len(self.placement))
         peak = 0.0
         for row in self.ranks:
@@ -196,7 +214,7 @@ class Schedule:
                 if match := re.fullmatch(r"(\d+)([FIBW])(\d+)", cell.upper()):
                     kinds = {"I": "B", "B": "BW"}.get(match[2], match[2])
                     row += [Action(kind, int(match[1]), int(match[3])) for kind in kinds]
-                elif not _PLANNED_HERE.fullmatch(cell):
+                elif not _COMMUNICATION.fullmatch(cell):
                     raise PlanError(
                         f"Line {line} of the schedule: {cell!r} is no action. "
                         "Write stage, then F, I, W or B, then micro-batch, as in 0F1."
@@ -209,4 +227,4 @@ class Schedule:
 
 
 # PyTorch's lowered schedules list communication too; the planner places its own.
-_PLANNED_HERE = re.compile(r"\d+((SEND|RECV)_[FB]\d+|UNSHARD|RESHARD|REDUCE_GRAD)")
+_COMMUNICATION = re.compile(r"\d+((SEND|RECV)_[FB]\d+|UNSHARD|RESHARD|REDUCE_GRAD)")

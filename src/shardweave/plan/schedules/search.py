@@ -3,6 +3,9 @@
 The search has two halves. `_greedy_order` plays the pipeline forward in time to propose an order
 for F and B. `_place_weights` then knows exactly when each input arrives, and drops every W where
 it delays the least.
+
+Both see a micro-batch as a `Chain` of passes, and call the index of a pass in it a `link`. Their
+loops run millions of times per search, so they keep their state in local lists.
 """
 
 import heapq
@@ -19,21 +22,29 @@ from shardweave.plan.schedules.model import Action, Costs, Schedule
 _ROUNDING = 1e-9
 
 
+class Chain(NamedTuple):
+    """The 2S passes of one micro-batch: F through the S stages, then B back again."""
+
+    stages: list[int]
+    ranks: list[int]
+    times: list[float]
+    hops: list[float]  # The time to send the result to the next pass: 0 on the same rank.
+
+
 @dataclass(frozen=True)
 class Problem:
-    """A micro-batch is a chain of 2S passes: F through the S stages, then B back again."""
+    """What a schedule is searched for."""
 
-    placement: Sequence[int]
+    placement: Sequence[int]  # The rank of each stage.
     microbatches: int
-    costs: Sequence[Costs]
-    limit: float
+    costs: Sequence[Costs]  # By stage.
+    limit: float  # The activations that a rank may hold, in units of one stage's F.
 
     @property
     def ranks(self) -> int:
         return max(self.placement) + 1
 
-    def chain(self) -> tuple[list[int], list[int], list[float], list[float]]:
-        """For each pass: its stage, its rank, its time, and the hop to the next."""
+    def chain(self) -> Chain:
         stages = [*range(len(self.placement)), *reversed(range(len(self.placement)))]
         ranks = [self.placement[stage] for stage in stages]
         times = [
@@ -44,9 +55,10 @@ class Problem:
             self.costs[stage].send if here != there else 0.0
             for stage, here, there in zip(stages, ranks, ranks[1:] + ranks[-1:])
         ]
-        return stages, ranks, times, hops
+        return Chain(stages, ranks, times, hops)
 
     def work(self) -> list[float]:
+        """The time that each rank computes in a step."""
         busy = [0.0] * self.ranks
         for rank, costs in zip(self.placement, self.costs):
             busy[rank] += self.microbatches * sum(map(costs.time, "FBW"))
@@ -54,31 +66,50 @@ class Problem:
 
     def lower_bound(self) -> float:
         """No schedule has a shorter span: until its first B, a rank has only so many F to run."""
-        stages, ranks, times, hops = self.chain()
+        chain = self.chain()
+        durations = [time + hop for time, hop in zip(chain.times, chain.hops)]
         bound = 0.0
         for rank, work in enumerate(self.work()):
-            links = [link for link, owner in enumerate(ranks) if owner == rank]
+            links = [link for link, owner in enumerate(chain.ranks) if owner == rank]
             forwards, backwards = links[: len(links) // 2], links[len(links) // 2 :]
-            first_b = sum(times[k] + hops[k] for k in range(forwards[0], backwards[0]))
-            longest = sorted(times[k] for k in forwards for _ in range(self.microbatches))[::-1]
-            filled = sum(longest[: int(min(self.limit, len(longest)))])
-            round_trip = sum(times[k] + hops[k] for k in range(links[0], links[-1]))
-            round_trip += times[links[-1]] + self.costs[stages[links[-1]]].backward_weight
-            bound = max(bound, work + max(0.0, first_b - filled), round_trip)
+            until_first_b = sum(durations[forwards[0] : backwards[0]])
+            forward_times = [chain.times[link] for link in forwards] * self.microbatches
+            forward_times.sort(reverse=True)
+            warmup = sum(forward_times[: int(min(self.limit, len(forward_times)))])
+            # Nor can the span be shorter than one micro-batch's way from this rank and back.
+            first, last = links[0], links[-1]
+            round_trip = sum(durations[first:last])
+            round_trip += chain.times[last] + self.costs[chain.stages[last]].backward_weight
+            bound = max(bound, work + max(0.0, until_first_b - warmup), round_trip)
         return bound
 
 
 class _Result(NamedTuple):
-    span: float
-    finish: float
+    """A complete schedule, with W."""
+
+    span: float  # As `Schedule.span`.
+    finish: float  # When the last rank ends.
     rows: Order
+
+
+class _Candidate(NamedTuple):
+    order: Order  # Of F and B only.
+    best: _Result  # The best placement of W in it so far.
+
+
+class _Heuristic(NamedTuple):
+    """The settings of one run of `_greedy_order`."""
+
+    crowding: float  # Scales how many micro-batches a rank's earlier stages may have in flight.
+    stride: float  # The higher, the more a rank prefers passes that are early in the chain.
+    opening: Order  # What each rank runs first, whatever is more urgent.
 
 
 def search(problem: Problem, seeds: Sequence[Order], *, effort: int, by_finish: bool) -> Order:
     """The best schedule found in about `effort` placed actions.
 
     Schedules are judged by their longest span, as in the papers, or `by_finish`, which is what
-    counts when the ranks meet after every step.
+    counts when the ranks meet after every step. `seeds` are orders of F and B to start from.
     """
 
     def score(result: _Result) -> tuple[float, float]:
@@ -88,34 +119,40 @@ def search(problem: Problem, seeds: Sequence[Order], *, effort: int, by_finish: 
     work = max(problem.work())
 
     def tune(order: Order, found: _Result, rounds: int) -> _Result:
-        """Too little patience delays the next rank, too much wastes W: home in on the balance."""
+        """Bisect for the best patience: too little delays the next rank, too much wastes gaps."""
         patience = width = (found.span - work) / 2
         for _ in range(rounds):
             result = _place_weights(problem, order, patience)
             assert result is not None
             width /= 2
-            # Short of the balance, ranks idle for longer than their patience all the same.
+            # If ranks idle for longer than their patience anyway, it is too low.
             patience += width if result.span - work > 1.05 * patience else -width
             found = min(found, result, key=score)
         return found
 
-    def place(orders: Iterable[Order], rounds: int) -> list[tuple[_Result, Order]]:
-        feasible = ((_place_weights(problem, order), order) for order in orders)
-        return [(tune(order, result, rounds), order) for result, order in feasible if result]
+    def feasible(orders: Iterable[Order], rounds: int) -> list[_Candidate]:
+        found = []
+        for order in orders:
+            if result := _place_weights(problem, order):
+                found.append(_Candidate(order, tune(order, result, rounds)))
+        return found
 
-    placed = place(seeds, min(7, trials // 4))
-    opening = min(placed, key=lambda pair: score(pair[0]))[0] if placed else None
-    settings = islice(_heuristics(problem, opening), max(trials // 8, 0 if placed else 1))
-    placed += place((_greedy_order(problem, *each) for each in settings), min(3, trials // 8))
-    best, order = min(placed, key=lambda pair: score(pair[0]))
-    return tune(order, best, min(7, trials // 8)).rows
+    candidates = feasible(seeds, min(7, trials // 4))
+    best_seed = min((each.best for each in candidates), key=score) if candidates else None
+    # If no seed fits the memory limit, one greedy order is needed however low the effort.
+    attempts = max(trials // 8, 0 if candidates else 1)
+    heuristics = islice(_heuristics(problem, best_seed), attempts)
+    orders = (_greedy_order(problem, each) for each in heuristics)
+    candidates += feasible(orders, min(3, trials // 8))
+    winner = min(candidates, key=lambda each: score(each.best))
+    return tune(winner.order, winner.best, min(7, trials // 8)).rows
 
 
 def _link(action: Action, links: int) -> int:
     return action.stage if action.kind == "F" else links - 1 - action.stage
 
 
-def _heuristics(problem: Problem, seed: _Result | None) -> Iterator[tuple[float, float, Order]]:
+def _heuristics(problem: Problem, seed: _Result | None) -> Iterator[_Heuristic]:
     """Settings for `_greedy_order`, the likeliest first."""
     if seed:
         # Closed-form orders warm up well and drain badly, so first try keeping only their opening.
@@ -127,83 +164,99 @@ def _heuristics(problem: Problem, seed: _Result | None) -> Iterator[tuple[float,
                 rows = [
                     [a for a in row if a.kind != "W" and times[a][0] < end] for row in seed.rows
                 ]
-                yield 1.0, stride, rows
+                yield _Heuristic(1.0, stride, rows)
     for crowding in (1.0, 0.85, 1.15, 0.7):
         for stride in (3.0, 1.0, 0.0, 2.0, 1e6):
-            yield crowding, stride, [[] for _ in range(problem.ranks)]
+            yield _Heuristic(crowding, stride, [[] for _ in range(problem.ranks)])
 
 
-def _greedy_order(problem: Problem, crowding: float, stride: float, opening: Order) -> Order:
-    """After its `opening`, let each free rank run its most urgent ready pass.
+def _in_flight_limits(links_of: list[list[int]], slots: int, crowding: float) -> list[int]:
+    """For each stage, how many micro-batches may be between their F and their B.
+
+    A rank's `slots` are shared out in proportion to how long each stage holds a micro-batch.
+    """
+    stage_count = sum(map(len, links_of)) // 2
+    limits = [0] * stage_count
+    for links in links_of:
+        stages = links[: len(links) // 2]  # The link of an F is its stage.
+        lifetimes = sum(stage_count - stage - 0.5 for stage in stages)
+        for stage in stages[:-1]:
+            share = round(crowding * slots * (stage_count - stage - 0.5) / lifetimes)
+            # One slot stays free for the later stage, so the oldest micro-batch can always move.
+            limits[stage] = max(1, min(share, slots - 1))
+        limits[stages[-1]] = slots
+    return limits
+
+
+def _greedy_order(problem: Problem, heuristic: _Heuristic) -> Order:
+    """Simulate the pipeline. After its opening, each free rank runs its most urgent ready pass.
 
     A pass is as urgent as it is early in a steady pipeline, where each link of the chain follows
-    the last by `stride` sixths of a period. A stage admits micro-batches in proportion to how
-    long it must hold them, scaled by `crowding`.
+    the last by `stride` sixths of a period. W takes up time here, but is left out of the result.
     """
     stages, ranks, times, hops = problem.chain()
-    count, links = len(problem.placement), len(stages)
-    local = [[link for link in range(links) if ranks[link] == r] for r in range(problem.ranks)]
-    slots = int(min(problem.limit, count * problem.microbatches))
-    admits = [0] * count
-    for own in local:
-        forwards = own[: len(own) // 2]
-        lifetimes = sum(count - stage - 0.5 for stage in forwards)
-        for stage in forwards[:-1]:
-            share = round(crowding * slots * (count - stage - 0.5) / lifetimes)
-            # One slot stays free for the later stage, so the oldest micro-batch can always move.
-            admits[stage] = max(1, min(share, slots - 1))
-        admits[forwards[-1]] = slots
+    opening = heuristic.opening
+    stage_count, links = len(problem.placement), len(stages)
+    links_of = [[link for link in range(links) if ranks[link] == r] for r in range(problem.ranks)]
+    slots = int(min(problem.limit, stage_count * problem.microbatches))
+    in_flight_limits = _in_flight_limits(links_of, slots, heuristic.crowding)
+    step = heuristic.stride / 6
+    # By link: how many micro-batches have run, and when the input of each arrives.
     done = [0] * links
     arrivals: list[list[float]] = [[0.0] * problem.microbatches] + [[] for _ in range(links - 1)]
-    live, held, free = [0] * problem.ranks, [0.0] * problem.ranks, [0.0] * problem.ranks
-    weights: list[deque[int]] = [deque() for _ in local]
-    order: Order = [[] for _ in local]
-    step = stride / 6
+    # By rank.
+    in_flight = [0] * problem.ranks
+    held = [0.0] * problem.ranks
+    free_at = [0.0] * problem.ranks
+    weights: list[deque[int]] = [deque() for _ in links_of]  # The stage of each pending W.
+    order: Order = [[] for _ in links_of]
+    # Times at which a rank may have something to run.
     events = [(0.0, 0)]
     while events:
         now, rank = heapq.heappop(events)
-        if now < free[rank]:
+        if now < free_at[rank]:
             continue
-        choice, urgency, soonest = -1, math.inf, math.inf
+        choice, urgency, soonest = -1, math.inf, math.inf  # -1 while no pass is ready.
         scripted = len(order[rank]) < len(opening[rank])
-        allowed = [_link(opening[rank][len(order[rank])], links)] if scripted else local[rank]
+        allowed = links_of[rank]
+        if scripted:
+            allowed = [_link(opening[rank][len(order[rank])], links)]
         for link in allowed:
             index = done[link]
             if index == len(arrivals[link]):
                 continue
-            if (
-                link < count
-                and not scripted
-                and (live[rank] >= slots or index - done[links - 1 - link] >= admits[link])
-            ):
-                continue
+            if link < stage_count and not scripted:
+                awaiting_b = index - done[links - 1 - link]
+                if in_flight[rank] >= slots or awaiting_b >= in_flight_limits[link]:
+                    continue
             if arrivals[link][index] > now:
                 soonest = min(soonest, arrivals[link][index])
             elif index + step * link < urgency:
                 choice, urgency = link, index + step * link
-        crowded = 0 <= choice < count and held[rank] + 1 > problem.limit + _ROUNDING
-        if weights[rank] and (choice < 0 or crowded):
+        is_full = 0 <= choice < stage_count and held[rank] + 1 > problem.limit + _ROUNDING
+        if weights[rank] and (choice < 0 or is_full):
+            # Run a W, to free memory or to fill a gap that is at least half as long.
             costs = problem.costs[weights[rank][0]]
-            if not crowded and soonest - now < costs.backward_weight / 2:
+            if not is_full and soonest - now < costs.backward_weight / 2:
                 continue
             weights[rank].popleft()
             held[rank] -= costs.kept
-            free[rank] = now + costs.backward_weight
+            free_at[rank] = now + costs.backward_weight
         elif choice < 0:
             continue
         else:
-            kind, stage = "F" if choice < count else "B", stages[choice]
+            kind, stage = "F" if choice < stage_count else "B", stages[choice]
             order[rank].append(Action(kind, stage, done[choice]))
             done[choice] += 1
-            free[rank] = now + times[choice]
+            free_at[rank] = now + times[choice]
             held[rank] += problem.costs[stage].memory(kind)
-            live[rank] += 1 if kind == "F" else -1
+            in_flight[rank] += 1 if kind == "F" else -1
             if kind == "B":
                 weights[rank].append(stage)
             if choice + 1 < links:
-                arrivals[choice + 1].append(free[rank] + hops[choice])
-                heapq.heappush(events, (free[rank] + hops[choice], ranks[choice + 1]))
-        heapq.heappush(events, (free[rank], rank))
+                arrivals[choice + 1].append(free_at[rank] + hops[choice])
+                heapq.heappush(events, (free_at[rank] + hops[choice], ranks[choice + 1]))
+        heapq.heappush(events, (free_at[rank], rank))
     return order
 
 
@@ -217,7 +270,7 @@ def _place_weights(problem: Problem, order: Order, patience: float = math.inf) -
     arrivals: list[list[float]] = [[0.0] * problem.microbatches] + [[] for _ in range(links)]
     clock, began, held = [0.0] * len(order), [0.0] * len(order), [0.0] * len(order)
     work = problem.work()
-    idle = [busy - max(work) for busy in work]
+    idle = [busy - max(work) for busy in work]  # A rank with less work may idle for that much more.
     position = [0] * len(order)
     weights: list[deque[Action]] = [deque() for _ in order]
     rows: Order = [[] for _ in order]
