@@ -6,12 +6,14 @@ from typing import NamedTuple
 from shardweave.plan.machine import Link
 
 _MIB = 2**20
-# On NCCL, a tensor with parts of this size has a collective of its own within its bucket's kernel.
-# Smaller ones are copied into one buffer and out again.
+# On NCCL, a tensor whose shards are at least this large has a collective of its own within its
+# bucket's kernel. Smaller ones are copied into one buffer and out again.
 UNPACKED_BYTES = _MIB // 2
 
 
 class Demand(NamedTuple):
+    """One collective, before it is merged into a bucket."""
+
     nbytes: int
     group: Hashable  # Only neighbours of one group merge.
 
@@ -22,23 +24,24 @@ def natural_bucket_bytes(link: Link) -> int:
 
 
 def merge(demands: Sequence[Demand], bucket_bytes: int) -> Iterator[range]:
-    """Runs of demands that travel together.
+    """The buckets, as ranges of consecutive demands.
 
-    Nothing hides the first collective of a step, so buckets start small and at most double.
+    No computation overlaps the first collective of a step, so buckets start small and at most double.
     """
     start = filled = sent = 0
     for index, demand in enumerate(demands):
         room = min(bucket_bytes, max(sent, bucket_bytes // 8))
         if index and (demand.group != demands[start].group or filled + demand.nbytes > room):
             yield range(start, index)
-            start, filled, sent = index, 0, sent + filled
+            sent += filled
+            start, filled = index, 0
         filled += demand.nbytes
     if demands:
         yield range(start, len(demands))
 
 
 def merge_towards_end(demands: Sequence[Demand], bucket_bytes: int) -> list[range]:
-    """As `merge`, for reductions, where it is the last collective that nothing hides."""
+    """As `merge`, for reductions, where it is the last collective that nothing overlaps."""
     count = len(demands)
     runs = merge(demands[::-1], bucket_bytes)
     return [range(count - run.stop, count - run.start) for run in runs][::-1]
@@ -47,7 +50,8 @@ def merge_towards_end(demands: Sequence[Demand], bucket_bytes: int) -> list[rang
 def prefetch(needed_at: Sequence[int], sizes: Sequence[int], window_bytes: int) -> list[int]:
     """The position at which each bucket starts, given those at which they are needed.
 
-    Buckets started and not yet needed stay within the window, except that one may always be.
+    Buckets that are started and not yet needed add up to at most `window_bytes`, though a single
+    one may be larger. With a window of 0, nothing is prefetched.
     """
     starts: list[int] = []
     oldest = ahead = 0

@@ -6,10 +6,10 @@ import multiprocessing
 import os
 import tomllib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from shardweave.errors import UsageError, suggest
 from shardweave.plan import search
@@ -24,12 +24,18 @@ _MOST_MICROBATCHES = 256
 _LIMITS = {"devices": 2**17, "global_batch": 2**20, "seq_len": 2**20}
 _STATE_BYTES = 16  # For each parameter: itself, its gradient and Adam's two moments, in fp32.
 _ENOUGH_TOKENS = 8192  # A larger micro-batch runs no faster.
-_FINALISTS = 3
+_FINALISTS = 3  # How many layouts get a full search.
 _MOST_WORKERS = 4
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """Identical nodes of identical devices. Each field is a key of the TOML file.
+
+    Memory, FLOP/s and bandwidths are one device's peak figures, in bytes and seconds. The two
+    efficiencies are the shares of those peaks that a job reaches.
+    """
+
     name: str
     memory: float
     memory_bandwidth: float
@@ -45,6 +51,7 @@ class Cluster:
 
     @classmethod
     def read(cls, source: str) -> "Cluster":
+        """`source` is the name of a preset, or else the path of a file."""
         presets = {path.stem: path for path in _PRESETS.glob("*.toml")}
         path = presets.get(source.lower(), Path(source))
         if not path.is_file():
@@ -56,19 +63,12 @@ class Cluster:
         except ValueError as error:
             raise UsageError(f"{path} is not TOML in UTF-8: {error}.") from error
         known = [field.name for field in fields(cls)]
-        for key in values.keys() - set(known):
+        if unknown := [key for key in values if key not in known]:
+            key = unknown[0]
             raise UsageError(f"{path}: there is no setting {key!r}. {suggest(key, known)}")
-        for key in known[1:]:
-            value: Any = values.get(key)
-            kinds, most = (
-                (int,) if key == "node_devices" else (int, float),
-                1 if "efficiency" in key else 1e30,
-            )
-            if type(value) not in kinds or not 0 < value <= most:
-                wanted = "a number above 0" + " and up to 1" * (most == 1)
-                raise UsageError(
-                    f"{path}: {key} is {'missing' if value is None else repr(value)}. Set it to {wanted}."
-                )
+        for key in known:
+            if key != "name":
+                _check_number(path, key, values.get(key))
         return cls(**values)
 
     def device(self, bf16: bool) -> Device:
@@ -98,12 +98,25 @@ class Cluster:
         return Machine(layout, device, links)
 
 
+def _check_number(path: Path, key: str, value: object) -> None:
+    is_share = "efficiency" in key
+    most = 1 if is_share else 1e30
+    is_number = type(value) is int or (type(value) is float and key != "node_devices")
+    if is_number and isinstance(value, int | float) and 0 < value <= most:
+        return
+    found = "missing" if value is None else repr(value)
+    wanted = "a number above 0 and up to 1" if is_share else "a number above 0"
+    raise UsageError(f"{path}: {key} is {found}. Set it to {wanted}.")
+
+
 @dataclass(frozen=True)
 class Job:
+    """The size of a training job. It is always within what the planner can search."""
+
     devices: int
     global_batch: int
     seq_len: int
-    budget: int
+    budget: int  # Bytes of memory on each device.
 
     def __post_init__(self) -> None:
         for key, limit in _LIMITS.items():
@@ -119,36 +132,56 @@ class Job:
 
     @property
     def most_rows(self) -> int:
+        """The largest micro-batch worth trying."""
         return max(1, _ENOUGH_TOKENS // self.seq_len)
+
+
+class _Candidate(NamedTuple):
+    layout: Layout
+    rows: int  # In each micro-batch.
+    microbatches: int
 
 
 def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if not number % each]
 
 
-def _candidates(job: Job, layers: int, parameters: int) -> Iterator[tuple[Layout, int, int]]:
-    """Layouts, each with its rows per micro-batch and its number of micro-batches."""
+def _shard_counts(job: Job, pipeline: int, parameters: int) -> list[int]:
+    """The fewest shards that leave half the memory for activations, and the most there can be.
+
+    Without a pipeline a search is cheap, so two counts in between are tried too.
+    """
+    data = job.devices // pipeline
+    roomy = [
+        shards
+        for shards in _divisors(data)
+        if _STATE_BYTES * parameters / (pipeline * shards) < job.budget / 2
+    ]
+    tried = roomy[:5:2] if pipeline == 1 else roomy[:1]
+    return sorted({*tried, data})
+
+
+def _microbatch_sizes(job: Job, rows: int) -> list[int]:
+    """The smallest and the largest micro-batch that divide a rank's `rows`, within the limits."""
+    sizes = [
+        size
+        for size in _divisors(rows)
+        if size <= job.most_rows and rows // size <= _MOST_MICROBATCHES
+    ]
+    return sorted({sizes[0], sizes[-1]}) if sizes else []
+
+
+def _candidates(job: Job, layers: int, parameters: int) -> Iterator[_Candidate]:
     for pipeline in _divisors(job.devices):
         data = job.devices // pipeline
         if pipeline > min(_MOST_STAGES, max(1, layers // 2)) or data > job.global_batch:
             continue
         rows = math.ceil(job.global_batch / data)
-        sizes = [
-            n for n in _divisors(rows) if n <= job.most_rows and rows // n <= _MOST_MICROBATCHES
-        ]
-        # The fewest shards that leave room for activations, some more, and all there can be.
-        roomy = [
-            n
-            for n in _divisors(data)
-            if _STATE_BYTES * parameters / (pipeline * n) < job.budget / 2
-        ]
-        for shard in sorted({*roomy[: 5 if pipeline == 1 else 1 : 2], data}):
-            for size in sorted({*sizes[:1], *sizes[-1:]}):
-                yield (
-                    Layout(pipeline=pipeline, replicate=data // shard, shard=shard),
-                    size,
-                    rows // size,
-                )
+        sizes = _microbatch_sizes(job, rows)
+        for shard in _shard_counts(job, pipeline, parameters):
+            layout = Layout(pipeline=pipeline, replicate=data // shard, shard=shard)
+            for size in sizes:
+                yield _Candidate(layout, size, rows // size)
 
 
 def rank_layouts(
@@ -159,36 +192,43 @@ def rank_layouts(
     parameters: int,
     workload: Callable[[int, int], Workload],
 ) -> list[Plan]:
-    """A quick search of every layout, then a full one of the best few. `workload(rows, shards)`."""
+    """A plan for each layout, best first: all get a quick search, and the best few a full one.
 
-    def rank(plan: Plan) -> tuple[float, float]:
+    `workload(rows, shards)` describes the model for one size of micro-batch and one shard count.
+    """
+
+    def badness(plan: Plan) -> tuple[float, float]:
+        """Plans that fit come first, by time. The others follow by memory."""
         over = 0 if search.fits(plan, job.budget) else plan.prediction.peak_bytes
         return over, plan.prediction.step_seconds
 
     def request(microbatches: int) -> search.Request:
         return search.Request(microbatches, levels=LEVELS[1:], budget=job.budget)
 
-    def quick(layout: Layout, rows: int, count: int) -> tuple[Workload, Machine, search.Request]:
+    def search_quickly(pool: Executor, candidate: _Candidate) -> Future[Plan]:
+        layout = candidate.layout
         schedule = "zbv" if layout.pipeline > 1 else "auto"
-        hasty = replace(request(count), schedule=schedule, effort=0)
-        return workload(rows, layout.shard), cluster.machine(layout, device), hasty
+        quick = replace(request(candidate.microbatches), schedule=schedule, effort=0)
+        machine = cluster.machine(layout, device)
+        return pool.submit(search.closest, workload(candidate.rows, layout.shard), machine, quick)
 
     # The longest searches start first.
-    candidates = sorted(_candidates(job, layers, parameters), key=lambda each: -each[2])
+    candidates = sorted(_candidates(job, layers, parameters), key=lambda each: -each.microbatches)
     if not candidates:
         raise UsageError(
             f"No layout of {job.devices} devices gives each between 1 and {_MOST_MICROBATCHES} "
             f"micro-batches of a batch of {job.global_batch}. Change --global-batch or --devices."
         )
-    # The search needs no torch, so its workers start at once. It makes many tuples and few cycles.
+    # The search needs no torch, so its workers start at once. It makes many tuples and few
+    # reference cycles, so they run without the garbage collector.
     workers = min(os.cpu_count() or 1, _MOST_WORKERS)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), gc.disable) as pool:
-        started = [pool.submit(search.closest, *quick(*each)) for each in candidates]
-        plans = sorted((each.result() for each in started), key=rank)
+        started = [search_quickly(pool, each) for each in candidates]
+        plans = sorted((each.result() for each in started), key=badness)
         started = [
             pool.submit(search.closest, p.workload, p.machine, request(p.program.microbatches))
             for p in plans[:_FINALISTS]
         ]
         for index, thorough in enumerate(started):
-            plans[index] = min(plans[index], thorough.result(), key=rank)
-    return sorted(plans, key=rank)
+            plans[index] = min(plans[index], thorough.result(), key=badness)
+    return sorted(plans, key=badness)

@@ -4,15 +4,27 @@ import functools
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
-Cuts = tuple[int, ...]
+Cuts = tuple[int, ...]  # Stage s has the segments from `cuts[s]` up to `cuts[s + 1]`.
+
+
+class Vacancies(NamedTuple):
+    """How many ranks, and how many stages, have no parameters."""
+
+    ranks: int
+    stages: int
 
 
 @functools.lru_cache(maxsize=64)
 def balance(
     seconds: tuple[float, ...], placement: tuple[int, ...], weighted: tuple[int, ...]
 ) -> Cuts:
-    """Cuts that even out the ranks first and the stages second."""
+    """Cuts that even out the ranks' times first and the stages' second, by local search.
+
+    `seconds` is the time of each segment, `placement` the rank of each stage, and `weighted` the
+    sorted indices of the segments that have parameters.
+    """
     prefix = [0.0, *accumulate(seconds)]
     stages = len(placement)
 
@@ -33,14 +45,14 @@ def balance(
     return cuts
 
 
-def vacancies(cuts: Cuts, placement: tuple[int, ...], weighted: tuple[int, ...]) -> tuple[int, int]:
-    """How many ranks, and stages, get none of the `weighted` segments: those with parameters.
+def vacancies(cuts: Cuts, placement: tuple[int, ...], weighted: tuple[int, ...]) -> Vacancies:
+    """The ranks and stages that get none of the `weighted` segments: those with parameters.
 
     An optimizer refuses a rank without any, so these count for more than balance.
     """
     firsts = [bisect_left(weighted, cut) for cut in cuts]
     filled = [rank for rank, (first, end) in zip(placement, pairwise(firsts)) if end > first]
-    return len(set(placement) - set(filled)), len(placement) - len(filled)
+    return Vacancies(len(set(placement) - set(filled)), len(placement) - len(filled))
 
 
 def neighbours(cuts: Cuts) -> Iterator[Cuts]:
