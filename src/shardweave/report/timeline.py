@@ -1,9 +1,10 @@
-"""A step's timeline, as a page and as a trace."""
+"""A step's timeline, as an HTML page and in the Chrome trace format."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardweave.errors import require
 
@@ -11,6 +12,8 @@ _MEMORY_POINTS = 4000
 
 
 class Bar(NamedTuple):
+    """One pass or one transfer, with its times in seconds."""
+
     kind: str
     label: str
     start: float
@@ -18,45 +21,66 @@ class Bar(NamedTuple):
 
 
 class Picture(NamedTuple):
-    facts: Mapping[str, str]
-    predicted: Sequence[Sequence[Bar]]  # By rank.
+    """All that is drawn of one step. `predicted`, `measured` and `memory` are indexed by rank."""
+
+    facts: Mapping[str, str]  # The rows of the summary table.
+    predicted: Sequence[Sequence[Bar]]
     measured: Sequence[Sequence[Bar]]
-    memory: Sequence[Sequence[tuple[float, int]]]
-    buckets: Sequence[Sequence[object]]
+    memory: Sequence[Sequence[tuple[float, int]]]  # Points of seconds and bytes.
+    buckets: Sequence[Sequence[object]]  # The rows of the table of buckets.
 
 
-def _lanes(picture: Picture) -> dict[tuple[int, str, str], list[Bar]]:
+class _Lane(NamedTuple):
+    """One row of bars."""
+
+    rank: int
+    source: str  # "predicted" or "measured".
+    activity: str  # "compute", or "wire" for communication.
+
+
+class _MemoryPoint(NamedTuple):
+    microseconds: int
+    nbytes: int
+
+
+def _lanes(picture: Picture) -> dict[_Lane, list[Bar]]:
+    """From top to bottom: by rank, predicted before measured, and compute before communication."""
     lanes = defaultdict(list)
     for source, ranks in (("predicted", picture.predicted), ("measured", picture.measured)):
         for rank, bars in enumerate(ranks):
             for bar in sorted(bars, key=lambda bar: bar.start):
-                lane = "compute" if bar.kind in ("F", "B", "W") else "wire"
-                lanes[rank, source, lane].append(bar)
-    return dict(
-        sorted(lanes.items(), key=lambda item: (item[0][0], item[0][1] == "measured", item[0]))
-    )
+                activity = "compute" if bar.kind in ("F", "B", "W") else "wire"
+                lanes[_Lane(rank, source, activity)].append(bar)
+    order = sorted(lanes, key=lambda lane: (lane.rank, lane.source == "measured", lane.activity))
+    return {lane: lanes[lane] for lane in order}
 
 
-def _thinned(points: Sequence[tuple[float, int]]) -> list[tuple[float, int]]:
-    """Fewer points with the same peaks."""
-    step = -(-len(points) // _MEMORY_POINTS) or 1
-    runs = (points[start : start + step] for start in range(0, len(points), step))
-    return [(round(run[0][0] * 1e6), max(nbytes for _, nbytes in run)) for run in runs]
+def _thinned(points: Sequence[tuple[float, int]]) -> list[_MemoryPoint]:
+    """At most `_MEMORY_POINTS` points, with the same peaks."""
+    step = max(1, math.ceil(len(points) / _MEMORY_POINTS))
+    thinned = []
+    for start in range(0, len(points), step):
+        seconds, _ = points[start]
+        peak = max(nbytes for _, nbytes in points[start : start + step])
+        thinned.append(_MemoryPoint(round(seconds * 1e6), peak))
+    return thinned
 
 
 def page(picture: Picture) -> str:
+    """One self-contained HTML page."""
     jinja2 = require("jinja2", "report")
+    # Each text is stored once, and bars refer to it by its index.
     texts: dict[str, int] = defaultdict(lambda: len(texts))
     lanes = [
         {
-            "name": f"rank {rank}" + (" measured" if source == "measured" else ""),
-            "wire": lane == "wire",
+            "name": f"rank {lane.rank}" + (" measured" if lane.source == "measured" else ""),
+            "wire": lane.activity == "wire",
             "bars": [
                 (texts[kind], texts[label], round(start * 1e6), round(end * 1e6))
                 for kind, label, start, end in bars
             ],
         }
-        for (rank, source, lane), bars in _lanes(picture).items()
+        for lane, bars in _lanes(picture).items()
     ]
     data = {"lanes": lanes, "texts": list(texts), "memory": list(map(_thinned, picture.memory))}
     environment = jinja2.Environment(
@@ -67,15 +91,16 @@ def page(picture: Picture) -> str:
 
 
 def trace(picture: Picture) -> str:
-    events: list[dict[str, Any]] = []
-    for thread, ((rank, source, lane), bars) in enumerate(_lanes(picture).items(), start=1):
-        track = {"pid": rank + 1, "tid": thread}
-        events.append(
-            {**track, "ph": "M", "name": "process_name", "args": {"name": f"rank {rank}"}}
-        )
-        events.append(
-            {**track, "ph": "M", "name": "thread_name", "args": {"name": f"{source} {lane}"}}
-        )
+    """Chrome trace events as JSON, with a process for each rank and a thread for each lane."""
+    events: list[Mapping[str, object]] = []
+    for thread, (lane, bars) in enumerate(_lanes(picture).items(), start=1):
+        track = {"pid": lane.rank + 1, "tid": thread}
+        names = {
+            "process_name": f"rank {lane.rank}",
+            "thread_name": f"{lane.source} {lane.activity}",
+        }
+        for key, name in names.items():
+            events.append({**track, "ph": "M", "name": key, "args": {"name": name}})
         events += [
             {
                 **track,
@@ -89,5 +114,6 @@ def trace(picture: Picture) -> str:
         ]
     for rank, points in enumerate(picture.memory):
         counter = {"pid": rank + 1, "ph": "C", "name": "predicted memory"}
-        events += [{**counter, "ts": at, "args": {"bytes": n}} for at, n in _thinned(points)]
+        for point in _thinned(points):
+            events.append({**counter, "ts": point.microseconds, "args": {"bytes": point.nbytes}})
     return json.dumps({"traceEvents": events})
