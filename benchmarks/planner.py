@@ -57,7 +57,7 @@ def sweep(shares):
 def grid():
     steps = {"automatic": planned("small", "fsdp")}
     plan = steps["automatic"].forward_backward.plan
-    everything = frozenset(range(len(plan.workload.structure.packs)))
+    everything = frozenset(range(len(plan.workload.structure.groups)))
     for bucket, window in itertools.product((1, 16, 64), (8, 64)):
         choices = replace(
             plan.choices,

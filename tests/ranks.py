@@ -50,8 +50,8 @@ def environment_of(index, size, port):
 
 def _leave_audits_to_the_first_rank():
     """Ranks trace the same Python, and here they share two cores. A finding still reaches all."""
-    variants = importlib.import_module("shardweave.capture.graph_cache")
-    variants.GraphCache._passes_audit = lambda *_: True
+    graph_cache = importlib.import_module("shardweave.capture.graph_cache")
+    graph_cache.GraphCache._passes_audit = lambda *_: True
 
 
 def _serve(environment, pipe):

@@ -15,8 +15,8 @@ from shardweave.eager.dropin import shard_in_place
 from shardweave.errors import UsageError
 from shardweave.integrations import xla
 from shardweave.mesh.parallel_mesh import ParallelMesh
-from shardweave.runtime import lookups
-from shardweave.runtime.options import Options
+from shardweave.passes.context import Context
+from shardweave.runtime.options import Options, SavedPlan
 from shardweave.runtime.step import Step
 from shardweave.state.materialize import materialize
 from shardweave.state.sharding import Sharding
@@ -70,7 +70,7 @@ def parallelize(
     compile: bool | str = "auto",
     split_points: Sequence[str] = (),
     weights: str | PathLike[str] | None = None,
-    plan: Any = None,
+    plan: SavedPlan | None = None,
 ) -> Step:
     """Shard `model` in place, and plan its training step.
 
@@ -102,14 +102,11 @@ def parallelize(
         example = batches.split(example_batch, microbatches)
     parallel_mesh.control.agree(occasion, {**sharding.facts(), "options": asdict(options)})
     indices = (t.numel() for t in batches.tensors_in(example_batch) if not t.is_floating_point())
-    tables = lookups.large_tables(
-        sharding, max(parallel_mesh.control.share(occasion, max(indices, default=0)))
-    )
+    tokens = max(parallel_mesh.control.share(occasion, max(indices, default=0)))
     modules.install(sharding)
     try:
-        step = Step(
-            CaptureTarget(sharding, loss_fn, options.boundaries(sharding), tables), options, example
-        )
+        target = CaptureTarget(sharding, loss_fn, options.boundaries(sharding))
+        step = Step(target, Context(parallel_mesh, tokens), options, example)
         materialize(sharding, weights)
     except BaseException:
         modules.uninstall(sharding)

@@ -1,6 +1,7 @@
 """Every error that shardweave raises on purpose, and helpers for their messages."""
 
 import difflib
+import functools
 import importlib
 import os
 from collections.abc import Iterable, Sequence
@@ -68,12 +69,17 @@ _LIBRARIES = tuple(
 _HERE = os.path.dirname(__file__) + os.sep
 
 
+@functools.cache
+def is_users_file(path: str) -> bool:
+    """Whether a source file belongs to neither torch nor shardweave."""
+    is_library = any(part in path + os.sep for part in _LIBRARIES)
+    return not is_library and not path.startswith((_HERE, "<frozen"))
+
+
 def user_line(stack: Sequence[FrameSummary]) -> str:
     """The innermost line of a stack that belongs to neither torch nor shardweave."""
     for frame in reversed(stack):
-        path = frame.filename
-        is_library = any(part in path + os.sep for part in _LIBRARIES)
-        if not is_library and not path.startswith((_HERE, "<frozen")):
-            place = f"{path}:{frame.lineno}"
+        if is_users_file(frame.filename):
+            place = f"{frame.filename}:{frame.lineno}"
             return f"{place} (`{frame.line}`)" if frame.line else place
     return "an unknown line"

@@ -1,6 +1,7 @@
 """The journal finds what a trace has changed in the user's state, and puts it back."""
 
 import tracemalloc
+from collections import deque
 
 import pytest
 from models import Stack, features, mean_square
@@ -12,10 +13,10 @@ from shardweave.capture.journal import Journal
 from shardweave.capture.objects import Kind
 
 
-@pytest.mark.parametrize("length", [3, 1000])
+@pytest.mark.parametrize(("kind", "length"), [(list, 3), (list, 1000), (deque, 3)])
 @on_ranks(1)
-def test_a_tensor_stashed_over_a_number_in_a_list_never_shows_the_old_value(length):
-    log = [0.5] * length
+def test_a_tensor_stashed_over_a_number_in_a_list_never_shows_the_old_value(kind, length):
+    log = kind([0.5] * length)
 
     def loss_fn(model, x):
         loss = mean_square(model, x)
@@ -23,14 +24,14 @@ def test_a_tensor_stashed_over_a_number_in_a_list_never_shows_the_old_value(leng
         return loss
 
     step = stepper("parallelize", Stack(1), loss_fn, features(2), sw.init(device="cpu"))
-    assert log == [0.5] * length
+    assert list(log) == [0.5] * length
     for seed in range(3):
         step(features(2, seed))
         with pytest.raises(
             sw.ShardweaveError, match=rf"`\[{length - 1}\]`.* Copy it into a buffer"
         ):
             float(log[-1])
-        assert log[:-1] == [0.5] * (length - 1)
+        assert list(log)[:-1] == [0.5] * (length - 1)
     assert step.is_captured
 
 

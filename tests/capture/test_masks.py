@@ -1,5 +1,6 @@
 """A causal attention mask becomes a flag, one that blocks nothing goes, and every other stays."""
 
+import internals
 import models
 import pytest
 import torch
@@ -49,7 +50,7 @@ def window(back, _):
 
 def is_masked(step):
     """Whether the attention of the latest step, forward and backward, read a mask."""
-    nodes = step._variants._kept[0].graph.nodes
+    nodes = internals.graph_of(step).nodes
     (answer,) = {bool(n.named().get("attn_mask")) for n in nodes if "attention" in n.op.__name__}
     return answer
 
@@ -63,7 +64,7 @@ def test_a_decoder_without_a_cache_runs_unmasked_at_every_length(compile):
     for length in (6,) if compile else (6, 9, 3, 20):
         twins.check(dict.fromkeys(["input_ids", "labels"], models.tokens(4, length=length)))
         assert not is_masked(twins.step)
-    assert twins.step._variants.captures <= 2
+    assert internals.captures(twins.step) <= 2
 
 
 @on_ranks(2)
@@ -136,7 +137,7 @@ def test_keys_and_values_are_not_repeated_for_each_query_head(checkpointing):
         model.gradient_checkpointing_enable()
     twins = Twins("parallelize", model, loss_fn, batch_of(2))
     twins.check()
-    nodes = [n for n in twins.step._variants._kept[0].graph.nodes if "attention" in n.op.__name__]
+    nodes = [n for n in internals.graph_of(twins.step).nodes if "attention" in n.op.__name__]
     assert {(n.named()["query"].meta.shape[1], n.named()["key"].meta.shape[1]) for n in nodes} == {
         (4, 2)
     }

@@ -11,6 +11,7 @@ import time
 import types
 from unittest import mock
 
+import internals
 import numpy as np
 import pytest
 import torch
@@ -80,7 +81,7 @@ def test_hidden_state_that_the_step_leaves_alone_is_harmless():
 
     trainer = Trainer()
     twins = losses_with(lambda: trainer.loss, between=lambda: trainer.generator.random())
-    assert twins.step._variants.captures == 1
+    assert internals.captures(twins.step) == 1
     assert next(trainer.batches) == 0.5
 
 
@@ -141,7 +142,7 @@ def test_an_attribute_is_not_the_global_of_the_same_name():
         lambda: lambda model, x: types.SimpleNamespace(loss=mean_square(model, x)).loss,
         between=between,
     )
-    assert twins.step._variants.captures == 1
+    assert internals.captures(twins.step) == 1
 
 
 @pytest.mark.parametrize("how", ["manual_seed", "fork_rng"])

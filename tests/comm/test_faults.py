@@ -31,7 +31,7 @@ def break_rank(mode, victim, fault, pipeline=1):
     step = stepper(mode, model, mean_square, features(2), mesh, **options)
     step(features(2))
     sw.init(pipeline=pipeline, device="cpu", timeout=3 if fault == "stall" else 600)
-    compute, naps = Interpreter.compute, [6]
+    compute, naps = Interpreter._on_part, [6]
 
     def strike(*_):
         if fault == "raise":
@@ -45,7 +45,7 @@ def break_rank(mode, victim, fault, pipeline=1):
     if rank() == victim and mode == "shard":
         model.layers[1].register_forward_pre_hook(strike)
     elif rank() == victim:
-        Interpreter.compute = strike
+        Interpreter._on_part = strike
     for _ in range(3):
         step(features(2))
 

@@ -3,6 +3,7 @@
 import copy
 import math
 
+import internals
 import models
 import pytest
 import ranks
@@ -76,7 +77,7 @@ def test_compiled(pipeline):
     options = {"microbatches": 2, "schedule": "zbv", "compile": True}
     twins = twins_of("parallelize", model, loss_fn, batch_of(4), mesh_of(pipeline), **options)
     twins.train(sgd, steps=2, rtol=1e-4, atol=1e-5)
-    assert twins.step._kernels.compilations
+    assert internals.compilations(twins.step)
 
 
 @on_ranks(2)
@@ -106,7 +107,7 @@ def test_bf16_is_as_near_to_fp32_as_one_process_in_bf16(mode, shards):
     for ours, exact, plain in zip(*(each.parameters() for each in (*twins.both(), rounded))):
         assert (whole(ours.grad) - exact.grad).norm() < 2 * (plain.grad - exact.grad).norm()
     if mode == "parallelize":
-        nodes = twins.step._variants._kept[0].graph.nodes
+        nodes = internals.graph_of(twins.step).nodes
         attentions = [node for node in nodes if "scaled_dot_product" in node.op.__name__]
         assert attentions and not any("efficient" in node.op.__name__ for node in attentions)
         assert {node.named()["key"].meta.shape[1] for node in attentions} == {2}
@@ -146,7 +147,7 @@ def test_tf32_does_not_round_positions():
     positions = torch.arange(8192.0)[None]
     twins = twins_of("parallelize", Rotary(), mean_square, positions)
     mean_square(twins.reference, twins.batch).backward()
-    assert not any("mm" in node.op.__name__ for node in twins.step._variants._kept[0].graph.nodes)
+    assert not any("mm" in node.op.__name__ for node in internals.graph_of(twins.step).nodes)
     torch.set_float32_matmul_precision("high")
     try:
         twins.step(twins.batch)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 import shardweave as sw
 from shardweave import _torch
 from shardweave.mesh.parallel_mesh import ParallelMesh
-from shardweave.runtime import lookups
+from shardweave.passes import embeddings
 
 _READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
 _SIZED_BY_VALUES = ("nonzero", "unique", "bincount", "masked_select")
@@ -62,7 +62,7 @@ def host_syncs(hardware):
 @on_ranks(lambda case: math.prod(case["layout"]))
 def test_no_host_sync(layout):
     mesh = mesh_of(*layout[:2])
-    rows = lookups.SMALLEST_TABLE_BYTES // 64  # On a CPU, a table to fetch rows from.
+    rows = embeddings.SMALLEST_TABLE_BYTES // 64  # On a CPU, a table to fetch rows from.
     model, own_loss, batch_of = models.decoder(2, vocab_size=rows, attention_dropout=0.1)
 
     def loss_fn(model, batch):

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 
+import internals
 import models
 import pytest
 import torch
@@ -24,7 +25,7 @@ def preferring_onednn():
 
 
 def count_products(step):
-    names = (str(node.op).removesuffix(".default") for node in step._variants._kept[0].graph.nodes)
+    names = (str(node.op).removesuffix(".default") for node in internals.graph_of(step).nodes)
     return Counter(name for name in names if name.endswith("mm"))
 
 
@@ -36,9 +37,9 @@ def test_gradients_at_several_sizes(compile):
         twins = Twins("parallelize", model, models.mean_square, batch, compile=compile)
         for rows in (4, 6, 10):
             twins.check(models.features(rows))
-    # Each of four linear layers: its output, its input's gradient, its weight's gradient.
-    assert count_products(twins.step) == {"shardweave.addmm": 4, "shardweave.mm": 4, "aten.mm": 4}
-    assert bool(twins.step._kernels.compilations) == compile
+    # Each of four linear layers: its output and its input's gradient. A weight's gradient is no node.
+    assert count_products(twins.step) == {"shardweave.addmm": 4, "shardweave.mm": 4}
+    assert bool(internals.compilations(twins.step)) == compile
 
 
 @on_ranks(2)
@@ -46,7 +47,7 @@ def test_torchs_own_switch_turns_it_off():
     with preferring_onednn(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.backends.mkldnn, "enabled", False)
         twins = Twins("parallelize", models.Stack(2), models.mean_square, models.features(4))
-    assert count_products(twins.step) == {"aten.addmm": 4, "aten.mm": 8}
+    assert count_products(twins.step) == {"aten.addmm": 4, "aten.mm": 4}
 
 
 def layouts(rows, columns):

@@ -1,44 +1,113 @@
-"""Made-up workloads for the planner, which needs no model."""
+"""Made-up workloads and plans. The planner needs no model."""
 
-from shardweave.plan.layout import AXES
+from hypothesis import strategies as st
+
+from shardweave.plan import search
+from shardweave.plan.layout import AXES, Layout
 from shardweave.plan.machine import Device, Link, Machine
-from shardweave.plan.workload import Cost, Input, Pack, Structure, Task, Workload
+from shardweave.plan.program import Choices
+from shardweave.plan.schedules import Costs, catalog
+from shardweave.plan.workload import (
+    KINDS,
+    CollectivePart,
+    Cost,
+    Dependency,
+    Input,
+    ParamGroup,
+    Part,
+    Structure,
+    Task,
+    Workload,
+)
 
 MIB = 2**20
+times = st.sampled_from([0.0, 0.001, 0.002, 0.005, 0.02])
 
 
-def chain(seconds, skips=(), tied=False):
-    """One pack and one activation per segment. `skips` are further (from, to) connections."""
+def chain(seconds, skips=(), tied=False, communicating=(), names=None):
+    """One parameter group and one activation per segment.
+
+    `skips` are further (from, to) connections. A `communicating` task has a collective in its middle.
+    """
     count = len(seconds)
-    inputs = {Task(kind, s): [] for s in range(count) for kind in "FBW"}
-    for source, target in {*((s, s + 1) for s in range(count - 1)), *skips}:
-        inputs[Task("F", target)].append(Task("F", source))
-        inputs[Task("B", source)].append(Task("B", target))
-    for s in range(count):
-        inputs[Task("B", s)].append(Task("F", s))
-        inputs[Task("W", s)].append(Task("B", s))
+    names = names or [f"layers.{segment}" for segment in range(count)]
 
-    def pack(name, segments):
-        readers = tuple(Task(kind, s) for kind in "FB" for s in segments)
-        writers = tuple(Task("W", s) for s in segments)
-        return Pack(name, (name,), (name,), readers, writers, MIB, MIB, 0, MIB // 2, MIB // 2)
+    def last(kind, segment):
+        return Part(kind, segment, 2 if (kind, segment) in communicating else 0)
 
-    packs = [pack(f"layers.{s}", [s]) for s in range(count)] + [
-        pack("tie", sorted({0, count - 1}))
-    ] * tied
-    links = tuple((producer, task) for task, producers in inputs.items() for producer in producers)
-    costs = {
-        task: Cost(
-            seconds[task.segment]["FBW".index(task.kind)],
-            0,
-            tuple(Input(0, p, MIB) for p in producers),
-        )
-        for task, producers in inputs.items()
+    tasks = [Task(kind, segment) for segment in range(count) for kind in KINDS]
+    producers = {
+        Part(*task, number): [Part(*task, number - 1)] if number else []
+        for task in tasks
+        for number in range(last(*task).number + 1)
     }
-    structure = Structure(tuple(f"layers.{s}" for s in range(count)), tuple(packs), links, (), True)
-    return Workload(structure, {"none": costs})
+    for source, target in sorted({*((s, s + 1) for s in range(count - 1)), *skips}):
+        producers[Part("F", target)].append(last("F", source))
+        producers[Part("B", source)].append(last("B", target))
+    for segment in range(count):
+        producers[Part("B", segment)].append(last("F", segment))
+        producers[Part("W", segment)].append(last("B", segment))
+
+    def group(name, segments):
+        readers = tuple(Part(kind, segment) for kind in "FB" for segment in segments)
+        writers = tuple(last("W", segment) for segment in segments)
+        return ParamGroup(name, (name,), (name,), readers, writers, MIB, MIB, 0, MIB // 2, MIB // 2)
+
+    def cost(part):
+        inputs = tuple(Input(0, producer, MIB) for producer in producers[part])
+        if part.number == 1:
+            return Cost(inputs=inputs, payload_bytes=MIB)
+        own = seconds[part.segment][KINDS.index(part.kind)]
+        return Cost(own / 2 if part.task in communicating else own, inputs=inputs)
+
+    groups = [group(name, [segment]) for segment, name in enumerate(names)]
+    if tied:
+        groups.append(group("tie", sorted({0, count - 1})))
+    structure = Structure(
+        tuple(names),
+        tuple(groups),
+        tuple(Dependency(first, part) for part, own in producers.items() for first in own),
+        tuple(CollectivePart(Part(*task, 1), "swap", "shard", "swaps") for task in communicating),
+        training=True,
+    )
+    return Workload(structure, {"none": {part: cost(part) for part in producers}})
 
 
 def machine(layout):
-    link = Link(1e-4, 1e9)
-    return Machine(layout, Device(1e12, 1e15), dict.fromkeys(AXES, link))
+    return Machine(layout, Device(1e12, 1e15), dict.fromkeys(AXES, Link(1e-4, 1e9)))
+
+
+def best(workload, microbatches=1, schedule="auto", budget=None, **sizes):
+    request = search.Request(microbatches, schedule, levels=["none"], budget=budget)
+    return search.closest(workload, machine(Layout(**sizes)), request)
+
+
+@st.composite
+def plans(draw, least_ranks=1, most_ranks=5):
+    """Any workload under any decisions, however poor."""
+    layout = Layout(
+        pipeline=draw(st.integers(least_ranks, most_ranks)),
+        replicate=draw(st.integers(1, 2)),
+        shard=draw(st.integers(1, 2)),
+    )
+    name = draw(st.sampled_from(catalog.NAMES)) if layout.pipeline > 1 else "1f1b"
+    stages = len(catalog.placement(name, layout.pipeline))
+    seconds = draw(st.lists(st.tuples(times, times, times), min_size=2, max_size=12))
+    segment = st.integers(0, len(seconds) - 1)
+    skips = [(a, b) for a, b in draw(st.lists(st.tuples(segment, segment), max_size=3)) if a < b]
+    communicating = draw(st.sets(st.tuples(st.sampled_from(KINDS), segment), max_size=3))
+    workload = chain(seconds, skips, draw(st.booleans()), sorted(communicating))
+    inner_cuts = draw(st.lists(segment, min_size=stages - 1, max_size=stages - 1))
+    costs = Costs(*draw(st.tuples(times, times, times, times)))
+    schedule = catalog.make(name, layout.pipeline, draw(st.integers(1, 9)), costs, effort=3000)
+    sizes = st.sampled_from([0, 2**20, 2**22, 2**30])
+    choices = Choices(
+        cuts=(0, *sorted(inner_cuts), len(seconds)),
+        levels=("none",) * len(seconds),
+        kept=frozenset(draw(st.sets(st.integers(0, len(workload.structure.groups) - 1)))),
+        bucket_bytes=draw(sizes),
+        window_bytes=draw(sizes),
+        deferred=draw(st.integers(0, 2)),
+        pace=tuple(draw(st.tuples(times, times, times)) for _ in range(stages)),
+    )
+    return search.assemble(workload, machine(layout), schedule, choices)

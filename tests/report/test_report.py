@@ -18,10 +18,10 @@ HOSTILE = "</script><img src=x onerror=alert(1)>"
 def plan_of(ranks, microbatches):
     workload = workloads.chain([(0.01, 0.01, 0.01)] * 2 * ranks)
     structure = workload.structure
-    packs = (replace(structure.packs[0], name=HOSTILE), *structure.packs[1:])
+    groups = (replace(structure.groups[0], name=HOSTILE), *structure.groups[1:])
     workload = replace(
         workload,
-        structure=replace(structure, segments=(HOSTILE, *structure.segments[1:]), packs=packs),
+        structure=replace(structure, segments=(HOSTILE, *structure.segments[1:]), groups=groups),
     )
     stages = 2 * ranks
     cuts, kept, pace = tuple(range(stages + 1)), frozenset(range(stages)), ((0.01,) * 3,) * stages

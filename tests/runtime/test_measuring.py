@@ -71,7 +71,7 @@ def test_regions_are_timed_on_real_integers_or_not_at_all(loss_fn, unmeasured):
         patch.setattr(cache, "read", lambda _: None)
         looks = record_calls(patch, measuring._Trials, "first_look")
         Twins("parallelize", Language(1), loss_fn, tokens(4)).check()
-    skipped = {routine.region.task.segment for (_, routine), figures in looks if figures is None}
+    skipped = {compiled.region.part.segment for (_, compiled), figures in looks if figures is None}
     assert len(looks) > 3 and len(skipped) == unmeasured
 
 

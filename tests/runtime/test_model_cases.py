@@ -4,9 +4,9 @@ import copy
 import dataclasses
 import warnings
 
+import internals
 import models
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 from models import Language, Stack, features, mean_square, next_token, tokens
@@ -18,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 
 import shardweave as sw
 from shardweave.mesh.parallel_mesh import ParallelMesh
-from shardweave.runtime import lookups
 
 pytestmark = pytest.mark.usefixtures("both_backends")
 both_ways = pytest.mark.parametrize("mode", MODES)
@@ -475,31 +474,13 @@ def test_sharding_twice_is_refused_and_an_exception_can_be_retried(mode):
     twins.train(sgd, steps=2)
 
 
-@pytest.mark.parametrize("layout", [(1, 1, 3), (1, 2, 2), (2, 1, 2)], ids=str)
-@pytest.mark.parametrize("tied", [True, False])
-@on_ranks(lambda case: case["layout"][0] * case["layout"][1] * case["layout"][2])
-def test_large_embeddings_move_rows_not_the_table(layout, tied):
-    rows = lookups.SMALLEST_TABLE_BYTES // 32 + 1
-    mesh = sw.init(pipeline=layout[0], replicate=layout[1], device="cpu")
-    model = Language(2, vocabulary=rows, tied=tied)
-    model.embed.padding_idx = rows - 1
-    batch = tokens(12, length=3, vocabulary=rows)
-    batch[:5, 0], batch[5, 0] = 7, rows - 1
-    twins = Twins("parallelize", model, next_token, batch, mesh, microbatches=2, schedule="1f1b")
-    kinds = [task.kind for task, _ in twins.step.plan.workload.structure.lookups]
-    assert kinds == (
-        ["F", "W"] if ranks.backend == "gloo" else []
-    )  # Routing would stop a GPU's host.
-    twins.check()
-
-
 @on_ranks(2)
 def test_varying_lengths_stop_capturing():
     model, loss_fn, _ = models.decoder(1)
     twins = Twins("parallelize", model, loss_fn, dict.fromkeys(["input_ids", "labels"], tokens(4)))
     for length in (5, 9, 3, 12, 7, 20):
         twins.check(dict.fromkeys(["input_ids", "labels"], tokens(4, length=length)))
-    assert twins.step._variants.captures == 2
+    assert internals.captures(twins.step) == 2
 
 
 @on_ranks(2)
@@ -510,11 +491,11 @@ def test_compiled_regions_are_shared_by_equal_blocks_and_all_lengths():
             "parallelize", Stack(depth), mean_square, features(4), compile=True, recompute="cheap"
         )
         twins.check(rtol=1e-4, atol=1e-5)
-        counts.append(twins.step._kernels.compilations)
+        counts.append(internals.compilations(twins.step))
     assert 0 < counts[0] == counts[1]
     for rows in (6, 10, 14):
         twins.check(features(rows), rtol=1e-4, atol=1e-5)
-        counts.append(twins.step._kernels.compilations)
+        counts.append(internals.compilations(twins.step))
     assert counts[2] == counts[4]
 
 

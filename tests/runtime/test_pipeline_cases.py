@@ -1,8 +1,10 @@
 """Pipelines that break other trainers."""
 
+import functools
 import re
 from collections import Counter
 
+import internals
 import models
 import pytest
 import ranks
@@ -13,11 +15,12 @@ from reference import Twins, close, own_slice, sgd, whole
 from torch import nn
 
 import shardweave as sw
+from shardweave import _torch
 from shardweave.comm.communicator import Communicator
 from shardweave.comm.watchdog import watchdog
 from shardweave.devices import allocator
+from shardweave.passes.accumulation import ProductTerm
 from shardweave.plan.schedules.catalog import NAMES
-from shardweave.runtime.executable import regions_of
 
 pytestmark = pytest.mark.usefixtures("both_backends")
 
@@ -29,13 +32,10 @@ def piped(model, loss_fn, batch, stages=None, **options):
 
 def products(twins):
     """How many matrix products each kind of region holds."""
-    (variant,) = twins.step._variants._kept
     counts = Counter()
-    for task, region in regions_of(variant, twins.step.plan.choices.levels).items():
-        counts[task.kind] += sum(
-            node.op.__name__.startswith(("mm", "addmm")) for node in region.nodes
-        )
-        counts[task.kind] += sum(sink.kind == "product" for sink in region.sinks)
+    for part, region in internals.regions_of(twins.step).items():
+        counts[part.kind] += sum(node.name in ("mm", "addmm") for node in region.nodes)
+        counts[part.kind] += sum(isinstance(output, ProductTerm) for output in region.outputs)
     return counts
 
 
@@ -46,12 +46,17 @@ def test_compiled_zbv_really_defers_w():
         Stack(4), mean_square, features(8), microbatches=4, schedule=schedule, compile=True
     )
     twins.check(rtol=1e-4, atol=1e-5)
-    assert twins.step._kernels.compilations
+    assert internals.compilations(twins.step)
     # No product is done twice. Nothing waits for the first block, so all of its backward is W.
     assert products(twins) == {"F": 8, "B": 6, "W": 10}
     twins.step.record(twins.batch)
     ran = [span.op for span in twins.step.plan.measured[1] if span.op.code in "FBW"]
-    gaps = [ran.index(op._replace(code="W")) - at for at, op in enumerate(ran) if op.code == "B"]
+    at = {(op.operation.subject, op.microbatch): index for index, op in enumerate(ran)}
+    gaps = [
+        at[part._replace(kind="W"), microbatch] - index
+        for (part, microbatch), index in at.items()
+        if part.kind == "B"
+    ]
     assert max(gaps) > 2
 
 
@@ -237,7 +242,7 @@ def test_an_embeddings_gradient_is_added_by_rows(tied, settings, tables):
     # Frequencies are counted within a micro-batch.
     twins = piped(model, next_token, batch, microbatches=1 if tables else 4)
     twins.check()
-    regions = regions_of(twins.step._variants._kept[0], twins.step.plan.choices.levels)
+    regions = internals.regions_of(twins.step)
     operators = Counter(node.op for region in regions.values() for node in region.nodes)
     assert operators[torch.ops.aten.embedding_dense_backward.default] == tables
 
@@ -257,8 +262,13 @@ def test_budgets_are_honoured_or_refused_with_one_that_would_do(stages):
     assert smallest < 0.9 * roomy
     for budget in (smallest, (smallest + roomy) // 2):
         twins = planned(budget)
-        assert twins.step.plan.prediction.peak_bytes <= budget
         twins.check()
+        twins.model.zero_grad()
+        # Measured, since the planner refuses any plan whose predicted peak is over the budget.
+        step = functools.partial(twins.step, own_slice(twins.batch, twins.mesh))
+        stored = sum(_torch.local_tensor(each).nbytes for each in twins.model.parameters())
+        optimizer_state = 2 * stored
+        assert stored + optimizer_state + _torch.peak_cpu_bytes(step) <= budget
 
 
 @pytest.mark.parametrize(

@@ -24,22 +24,34 @@ from shardweave.ir.codegen import Listing
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
+class DroppedMask(NamedTuple):
+    ref: Ref
+    pattern: masks.Pattern
+
+
 @dataclass
 class Assumptions:
     """What must hold of a micro-batch for a graph's attention to be right, or at its best."""
 
-    dropped: dict[str, tuple[Ref, masks.Pattern]] = field(default_factory=dict)
+    dropped: dict[str, DroppedMask] = field(default_factory=dict)
     # For the tensors of the batch that masks are made from, by position: whether all ones.
     ones: dict[int, bool] = field(default_factory=dict)
 
 
 class _Repeat(NamedTuple):
+    """Keys or values that have had each of their heads repeated."""
+
     repeated: Tensor
     source: Tensor  # With each head once, or with a fifth dimension that only broadcasts them.
     versions: tuple[int, int]
 
 
 class PlainAttention(TorchFunctionMode):
+    """Rewrites each call of fused attention in one trace, and collects what it assumed to do so.
+
+    This cannot be a pass: torch picks the kernel, and its backward, from the call that it sees.
+    """
+
     def __init__(self, recorder: Recorder, hardware: Device, ones: Set[int]) -> None:
         """`ones` are the positions of the batch's tensors that are known to be all ones."""
         super().__init__()
@@ -83,13 +95,13 @@ class PlainAttention(TorchFunctionMode):
             return None
         ref = self._recorder.ref(mask)
         nodes = ir.ancestry([ref.value])
-        if any(node.once or node.op.namespace != "aten" for node in nodes):
+        if any(node.once or node.operator.namespace != "aten" for node in nodes):
             return None
         listing = Listing(nodes, [ref], ())
-        variables = [value for value in listing.inputs if value not in self._recorder.literals]
+        variables = [value for value in listing.inputs if not value.is_literal]
         if not all(map(self._is_integers_of_batch, variables)):
             return None
-        positions = [value.source.position for value in variables]
+        positions = [v.source.position for v in variables if isinstance(v.source, GraphInput)]
         self.assumptions.ones.update((at, at in self._ones) for at in positions)
         if not self._ones >= set(positions):
             return None
@@ -103,7 +115,7 @@ class PlainAttention(TorchFunctionMode):
         lengths = set(map(str, (query.shape[-2], key.shape[-2], *mask.shape[-2:])))
         if pattern is None or (pattern is masks.Pattern.CAUSAL and len(lengths) > 1):
             return None
-        self.assumptions.dropped[name] = ref, pattern
+        self.assumptions.dropped[name] = DroppedMask(ref, pattern)
         self._recorder.unread.append(ref)
         return pattern
 
@@ -134,8 +146,6 @@ def _repeats_heads(function: Any, args: Any, kwargs: dict[str, Any], result: Any
         return is_even and args[0].dim() == 4 and named.get("dim") in (1, -3)
     if function in (Tensor.reshape, torch.reshape) and args[0].dim() == 5:
         batch, heads, times, *rest = args[0].shape
-        merged = batch, heads * times, *rest
-        return str(args[0].stride(2)) == "0" and list(map(str, result.shape)) == list(
-            map(str, merged)
-        )
+        merged = list(map(str, (batch, heads * times, *rest)))
+        return str(args[0].stride(2)) == "0" and list(map(str, result.shape)) == merged
     return False

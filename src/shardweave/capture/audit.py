@@ -1,53 +1,66 @@
 """Compares two traces of one step, to catch a change that the guards cannot see."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardweave.ir import Graph, Ref, Value
+from shardweave.ir import (
+    GradientTerm,
+    Graph,
+    GraphOutput,
+    Origin,
+    Ref,
+    StateUpdate,
+    Value,
+    printing,
+)
 from shardweave.ir.codegen import Listing
 
 
 class Outline(NamedTuple):
-    """All of a graph that decides what it computes."""
+    """All that decides what a graph computes, before any pass has changed it."""
 
-    operations: list[str]
-    segments: list[str]  # Of each operation.
+    statements: list[str]
+    origins: list[Origin]  # Of each statement.
+    ends: str  # Its inputs and outputs.
     constants: list[Tensor]
 
     @classmethod
     def of(cls, graph: Graph) -> "Outline":
-        operands = [ref for sink in graph.sinks for ref in sink.operands]
-        listing = Listing(graph.nodes, operands, ())
+        listing = Listing(graph.nodes, [ref for o in graph.outputs for ref in o.operands], ())
         nodes = iter(graph.nodes)
-        upcoming, segments = next(nodes, None), []
-        for op, _, _ in listing.steps:  # Views come before the node that reads them.
-            segments.append(graph.segments[upcoming.task.segment if upcoming else -1])
-            if upcoming and op is upcoming.op:
+        upcoming, origins = next(nodes, None), []
+        for statement in listing.steps:  # Views come before the node that reads them.
+            origins.append(upcoming.origin if upcoming else Origin())
+            if upcoming and statement.op is upcoming.op:
                 upcoming = next(nodes, None)
-        sources = [_named(value.source) for value in listing.inputs]
-        sinks = [(sink.kind, sink.task, _named(sink.target)) for sink in graph.sinks]
-        operations = [*map(repr, listing.steps), repr([listing.key, sources, sinks])]
+        ends = [listing.key, *map(_source_name, listing.inputs), *map(_destination, graph.outputs)]
         constants = [v.source for v in listing.inputs if isinstance(v.source, Tensor)]
-        return cls(operations, segments, constants)
+        return cls(list(map(repr, listing.steps)), origins, repr(ends), constants)
 
     def difference(self, other: "Outline") -> str | None:
-        for at, (ours, theirs) in enumerate(zip(self.operations, other.operations)):
+        """What differs first, in words."""
+        for ours, theirs, origin in zip(self.statements, other.statements, self.origins):
             if ours != theirs:
-                is_operator = at < min(len(self.segments), len(other.segments))
-                return f"an operator in or after {self.segments[at]}" if is_operator else "its end"
+                place = printing.place_of(origin)
+                return f"an operator in or just before {place}" if place else "an operator"
+        if self.ends != other.ends:
+            return "its end"
         if not all(map(_is_same, self.constants, other.constants)):
             return "the values of a tensor that it makes or finds"
         return None
 
 
-def _named(item: Any) -> Any:
-    if isinstance(item, Tensor | Value):
-        return None
-    if type(item) is tuple:
-        return tuple(map(_named, item))
-    return getattr(item, "name", item)
+def _source_name(value: Value) -> str:
+    """A constant's number may change with dead code, so it is compared by its values instead."""
+    return printing.name_of(value) if is_variable(value) else "a constant"
+
+
+def _destination(output: GraphOutput) -> str:
+    if isinstance(output, GradientTerm):
+        return output.parameter.name
+    return _source_name(output.target) if isinstance(output, StateUpdate) else "the loss"
 
 
 def _is_same(ours: Tensor, theirs: Tensor) -> bool:
@@ -61,15 +74,16 @@ def varying_part(graph: Graph) -> list[str]:
     for node in graph.nodes:
         if node.once or any(ref.value in varying or is_variable(ref.value) for ref in node.refs()):
             varying.update(node.results())
-            found.append(repr((node.op, _numbers([*node.args, *node.kwargs.values()]))))
+            found.append(repr((node.op, _without_tensors([*node.args, *node.kwargs.values()]))))
     return found
 
 
 def is_variable(value: Value) -> bool:
+    """Whether it comes from outside the graph, and may differ from step to step."""
     return value.source is not None and not isinstance(value.source, Tensor)
 
 
-def _numbers(item: Any) -> Any:
+def _without_tensors(item: object) -> object:
     if isinstance(item, list | tuple):
-        return list(map(_numbers, item))
+        return list(map(_without_tensors, item))
     return None if isinstance(item, Ref) else item

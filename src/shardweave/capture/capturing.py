@@ -17,44 +17,47 @@ from shardweave.errors import CaptureError
 
 
 class Captured(NamedTuple):
+    """A trace that has been shown to stand for later calls, and what must be watched for that."""
+
     trace: Trace
     example: Example  # As it was traced in the end.
     optimizers: list[torch.optim.Optimizer]  # Those that the step reads.
     stashes: list[stashes.Stash]
 
 
-def capture(subject: CaptureTarget, example: Example) -> Captured:
-    with _undone(subject) as (journal, before):
+def capture(target: CaptureTarget, example: Example) -> Captured:
+    with _undone(target) as (journal, before):
         try:
-            first = trace(subject, example, journal)
+            first = trace(target, example, journal)
         except CheckpointError:
             # A nested backward recomputes out of our sight, and so with the masks that were dropped.
             journal.undo()
             example = example._replace(ones=None)
-            first = trace(subject, example, journal)
+            first = trace(target, example, journal)
         if journal.has_drawn:
-            raise subject.refusal(CaptureError, "it draws from Python's or NumPy's random numbers")
-        after = subject.snapshot()
-        buffers = map(_torch.buffer_slots, subject.sharding.model.modules())
+            raise target.refusal(CaptureError, "it draws from Python's or NumPy's random numbers")
+        after = target.snapshot()
+        buffers = map(_torch.buffer_slots, target.sharding.model.modules())
         stashed = stashes.found_in(journal.changed_places(buffers), first.depends_on_the_step)
         if after.facts != before.facts or not after.same_tensors(before):
-            _refuse_lasting_effects(subject, example, journal, first, before, after)
+            _refuse_lasting_effects(target, example, journal, first, before, after)
     return Captured(first, example, journal.optimizers_read, stashed)
 
 
-def retrace(subject: CaptureTarget, example: Example) -> Trace:
-    with _undone(subject) as (journal, _):
-        return trace(subject, example, journal)
+def retrace(target: CaptureTarget, example: Example) -> Trace:
+    """For an audit. The user's Python state is left as it was."""
+    with _undone(target) as (journal, _):
+        return trace(target, example, journal)
 
 
 @contextlib.contextmanager
-def _undone(subject: CaptureTarget) -> Iterator[tuple[Journal, Snapshot]]:
+def _undone(target: CaptureTarget) -> Iterator[tuple[Journal, Snapshot]]:
     journal = Journal()
-    before = subject.snapshot(journal)
+    before = target.snapshot(journal)
     try:
         yield journal, before
     except CaptureError as error:
-        if type(error) is CaptureError and _has_counted(before, subject.snapshot()):
+        if type(error) is CaptureError and _has_counted(before, target.snapshot()):
             raise ChangesState(*error.args) from error.__cause__
         raise
     finally:
@@ -71,7 +74,7 @@ def _has_counted(before: Snapshot, after: Snapshot) -> bool:
 
 
 def _refuse_lasting_effects(
-    subject: CaptureTarget,
+    target: CaptureTarget,
     example: Example,
     journal: Journal,
     first: Trace,
@@ -81,17 +84,17 @@ def _refuse_lasting_effects(
     """Tell a cache or a stash, which are harmless, from state that one call leaves the next."""
     is_named = before.facts != after.facts
     changed = first_change(before.facts, after.facts) if is_named else "a tensor"
-    again = trace(subject, example, journal)
-    last = subject.snapshot()
+    again = trace(target, example, journal)
+    last = target.snapshot()
     if last.facts != after.facts or (again.leftovers and not last.same_tensors(after)):
-        raise subject.refusal(ChangesState, f"each call changes Python state ({changed})")
+        raise target.refusal(ChangesState, f"each call changes Python state ({changed})")
     is_alike = not any(map(first.depends_on_the_step, again.leftovers))
     if is_alike and audit.varying_part(first.graph) != audit.varying_part(again.graph):
         # A cached mask is no longer seen to be causal, so compare with attention as it is written.
         as_written = example._replace(ones=None)
-        later = trace(subject, as_written, journal)
+        later = trace(target, as_written, journal)
         journal.undo()
-        earlier = trace(subject, as_written, journal)
+        earlier = trace(target, as_written, journal)
         is_alike = audit.varying_part(earlier.graph) == audit.varying_part(later.graph)
     if not is_alike:
-        raise subject.refusal(FirstCall, f"this call leaves state that later ones use ({changed})")
+        raise target.refusal(FirstCall, f"this call leaves state that later ones use ({changed})")

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from shardweave import _torch
 from shardweave.ir import Node, Ref, Value, aten
 
 _SUMS = {"add", "sub", "rsub", "addcmul", "addcdiv", "addmm", "addmv", "addr", "baddbmm"}
@@ -17,13 +18,15 @@ _ZEROS = {"zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"}
 _LIMITS = {"clamp", "clamp_min", "clamp_max", "hardtanh", "sign", "sgn", "tanh"}
 
 
-def _name(op: Any) -> str:
+def _name(op: _torch.OpOverload) -> str:
     return str(op.overloadpacket.__name__).rstrip("_")
 
 
 class Injections:
+    """Follows which values of backward stem from the seed, and weights the others as they join them."""
+
     def __init__(
-        self, seed: Value, weight: Tensor, ref: Callable[[Tensor], Ref], run: Callable[..., Any]
+        self, seed: Value, weight: Tensor, ref: Callable[[Tensor], Ref], run: Callable[..., Tensor]
     ) -> None:
         """`run(op, *args)` records an operator."""
         self._weight, self._ref, self._run = weight, ref, run
@@ -31,7 +34,7 @@ class Injections:
         self.limits_gradients = False  # Whether backward does what depends on the seed's scale.
 
     def follow(self, node: Node) -> None:
-        name, values = _name(node.op), [ref.value for ref in node.refs()]
+        name, values = _name(node.operator), [ref.value for ref in node.refs()]
         if name in _ZEROS:
             self._zeros.update(node.results())
         elif name.startswith("new_") or name.endswith("_like"):  # It reads only a shape.
@@ -40,10 +43,10 @@ class Injections:
             self._weighted.update(node.results())
             self.limits_gradients |= name in _LIMITS
 
-    def _is_weighted(self, item: Any) -> bool:
+    def _is_weighted(self, item: object) -> bool:
         return isinstance(item, Tensor) and self._ref(item).value in self._weighted
 
-    def _is_injected(self, item: Any) -> bool:
+    def _is_injected(self, item: object) -> bool:
         if not isinstance(item, Tensor) or not item.is_floating_point():
             return False
         value = self._ref(item).value
@@ -52,13 +55,13 @@ class Injections:
     def weighted(self, gradient: Tensor, in_place: bool = False) -> Tensor:
         if not self._is_injected(gradient):
             return gradient
-        result: Tensor = self._run(
+        result = self._run(
             aten.mul_.Tensor if in_place else aten.mul.Tensor, gradient, self._weight
         )
         self._weighted.add(self._ref(result).value)
         return result
 
-    def arguments(self, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def arguments(self, op: _torch.OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Those of an operator of backward, with a weight on any that it is about to add in."""
         name = _name(op)
         if name in _JOINS and any(map(self._is_weighted, args[0])):

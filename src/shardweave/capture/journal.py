@@ -52,9 +52,9 @@ class _Opaque(NamedTuple):
 
 
 class _SavedList(NamedTuple):
-    """A list and a copy of it. It may be long, so a plain value gets a `Place` only once replaced."""
+    """A list or deque, and a copy. It may be long, so a plain value gets a `Place` once replaced."""
 
-    items: list[object]
+    items: list[object] | deque[object]
     before: list[object]
 
     def replaced_values(self) -> Iterator[Place]:
@@ -210,7 +210,7 @@ class Journal:
                 items.extend(before)
 
         self._restorers.append(restore)
-        if isinstance(items, list):
+        if not isinstance(items, set):
             self._lists.append(_SavedList(items, before))
             for index, value in enumerate(before):
                 if not _is_plain_value(value):  # A tripwire may have to replace it.
@@ -329,7 +329,7 @@ def _entry(table: dict[Key, object], key: Key) -> _Accessors:
     return _Accessors(lambda: dict.get(table, key, MISSING), put)
 
 
-def _item(items: list[object], index: int) -> _Accessors:
+def _item(items: list[object] | deque[object], index: int) -> _Accessors:
     def put(value: object) -> None:
         items[index] = value
 

@@ -23,12 +23,18 @@ _BROADCASTS = (aten.unsqueeze.default, aten.expand.default, aten.slice.Tensor)
 _FILLS = (aten.ones.default, aten.zeros.default, aten.full.default)
 
 
+# Gives a symbolic number its value, and leaves any other argument of an operator as it is.
+Evaluate = Callable[[Any], Any]
+
+
 class Pattern(enum.Enum):
+    """A mask that fused attention can do without."""
+
     CAUSAL = enum.auto()
     OPEN = enum.auto()  # Every position sees every other.
 
 
-def pattern_of(mask: Ref, evaluate: Callable[[Any], Any]) -> Pattern | None:
+def pattern_of(mask: Ref, evaluate: Evaluate) -> Pattern | None:
     """`mask` must follow from sizes, literals and tensors of the batch that are all ones."""
     meta = mask.meta.concrete(evaluate)
     rows, columns = meta.shape[-2:]
@@ -59,9 +65,9 @@ def _follows(band: Tensor, span: range, columns: int, pattern: Pattern) -> bool:
 class _Bands:
     """Computes some rows of a value. Whatever cannot be cut by rows is computed whole, once."""
 
-    def __init__(self, evaluate: Callable[[Any], Any], rows: int, columns: int) -> None:
+    def __init__(self, evaluate: Evaluate, rows: int, columns: int) -> None:
         self._evaluate, self._square = evaluate, (rows, columns)
-        self._wholes: dict[Ref, Tensor] = {}
+        self._uncut: dict[Ref, Tensor] = {}
 
     def of(self, ref: Ref, span: range) -> Tensor:
         """The rows in `span`, or the single row of a value that is broadcast over them."""
@@ -71,9 +77,9 @@ class _Bands:
             for view in self._concrete(ref.views, span):
                 band = _viewed(band, view)
             return band
-        whole = self._whole(ref)
-        is_cut = whole.dim() > 1 and whole.shape[-2] > 1
-        return whole.narrow(-2, span.start, len(span)) if is_cut else whole
+        full = self._all_rows(ref)
+        is_cut = full.dim() > 1 and full.shape[-2] > 1
+        return full.narrow(-2, span.start, len(span)) if is_cut else full
 
     def _keeps_square(self, ref: Ref) -> bool:
         """Whether the value ends in the mask's rows and columns, and its views leave those alone."""
@@ -97,17 +103,17 @@ class _Bands:
             args = [*args[0][:-2], len(span), args[0][-1]], *args[1:]
         elif node.op in _TRIANGLES:
             args = args[0], span.start + (args[1] if len(args) > 1 else 0)
-        band: Tensor = node.op(*args, **kwargs)
+        band: Tensor = node.operator(*args, **kwargs)
         return band
 
-    def _whole(self, ref: Ref) -> Tensor:
-        if ref not in self._wholes:
+    def _all_rows(self, ref: Ref) -> Tensor:
+        if ref not in self._uncut:
             listing = Listing(ir.ancestry([ref.value]), [ref], ())
             sizes = map(self._evaluate, listing.sizes)
-            (self._wholes[ref],) = listing.module().forward(
+            (self._uncut[ref],) = listing.module().forward(
                 *sizes, *map(self._input, listing.inputs)
             )
-        return self._wholes[ref]
+        return self._uncut[ref]
 
     def _input(self, value: Value) -> Tensor:
         if isinstance(value.source, Tensor):
@@ -118,7 +124,7 @@ class _Bands:
 def _works_by_rows(node: Node) -> bool:
     is_listed = node.op in (*_COPIES, *_TRIANGLES, *_FILLS)
     is_plain = not node.edits and len(node.outputs) == 1
-    return is_plain and (is_listed or torch.Tag.pointwise in node.op.tags)
+    return is_plain and (is_listed or node.has_tag(torch.Tag.pointwise))
 
 
 def _viewed(band: Tensor, view: View) -> Tensor:

@@ -6,7 +6,7 @@
 import itertools
 import traceback
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from shardweave import _torch
 from shardweave.capture.draws import Draws
 from shardweave.capture.injection import Injections
+from shardweave.capture.origins import Origins
 from shardweave.errors import CaptureError, UsageError, user_line
-from shardweave.ir import GraphInput, Node, Ref, TensorMeta, Value, View, aten, chained
+from shardweave.ir import GraphInput, Node, Ref, Source, TensorMeta, Value, View, aten, chained
+from shardweave.ir.nodes import Edit
 from shardweave.plan.workload import Task
 from shardweave.state import optimizers
 from shardweave.state.parameter import Parameter
@@ -47,32 +49,33 @@ def _tensors(result: Any) -> list[Any]:
 
 
 class Recorder(_torch.TorchDispatchMode):
+    """Owns the nodes of one trace, and knows which value and views each fake tensor stands for.
+
+    It follows storages, not tensors, so an edit through one view is seen through all the others.
+    """
+
     supports_higher_order_operators = True
 
     def __init__(
         self,
         mode: _torch.FakeTensorMode,
-        given: Mapping[int, int],
+        state: Mapping[int, int],
         sharding: Sharding,
-        tables: Set[Parameter],
         training: bool,
-        draws: Draws,
+        origins: Origins,
     ) -> None:
-        """`given` maps the ids of real tensors to their positions among a micro-batch's."""
+        """`state` maps the ids of tensors in Python state to their positions among the inputs."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.mode, self._given, self._tables = mode, given, tables
-        self._training, self.draws = training, draws
+        self.mode, self._state, self._origins = mode, state, origins
+        self._training, self.draws = training, Draws(sharding.mesh.hardware)
         self._unstored = {id(p.tensor): p for p in sharding.parameters if not p.is_stored}
         self.injections: Injections | None = None  # Once backward has begun.
-        self.state_positions = set(given.values())
+        self.state_positions = set(state.values())
         self.nodes: list[Node] = []
         self.segments = ["(start)"]
-        self.lookups: set[int] = set()  # Segments that are one lookup in a large table.
         self.backward = False
         self.inputs: list[Cell] = []
-        self.literals: set[Value] = set()  # Made by `torch.tensor`, so nothing else can edit them.
-        # Masks that attention did without. They still mark segments, which must not depend on that.
-        self.unread: list[Ref] = []
+        self.unread: list[Ref] = []  # Masks that attention did without.
         self.leftovers: list[Tensor] = []  # Those it has read of an earlier trace's tensors.
         self._failures: list[tuple[Exception, traceback.StackSummary]] = []
         self.numbers = itertools.count()
@@ -83,9 +86,10 @@ class Recorder(_torch.TorchDispatchMode):
         self._cells: dict[int, Cell] = {}
         self._known: dict[int, tuple[Tensor, Cell, tuple[View, ...]]] = {}
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
-        self._draws: dict[tuple[Any, int], Node] = {}
+        self._draws: dict[tuple[_torch.OpOverload, int], Node] = {}
 
     def cut(self, name: str) -> None:
+        """Begin a segment, or rename the current one if it is still empty."""
         if self.backward:
             return
         if self.nodes and self.nodes[-1].task.segment == self._segment:
@@ -101,7 +105,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.injections = Injections(self.ref(seed).value, weight, self.ref, self._run)
         return seed
 
-    def _run(self, op: Any, *args: Any) -> Any:
+    def _run(self, op: _torch.OpOverload, *args: Any) -> Any:
         """Record an operator, whether or not this mode is in the middle of another."""
         with _torch.without_dispatch_modes(), self.mode:
             return self._record(op, args, {})
@@ -117,7 +121,7 @@ class Recorder(_torch.TorchDispatchMode):
     def first_meta(self, tensor: Tensor) -> TensorMeta:
         return self._known[id(tensor)][1].first.meta
 
-    def add_input(self, meta: TensorMeta, source: Any) -> Tensor:
+    def add_input(self, meta: TensorMeta, source: Source) -> Tensor:
         with _torch.without_dispatch_modes(), self.mode:
             fake = meta.empty()
         self.inputs.append(self._own(fake, Value(next(self.numbers), meta, source=source)))
@@ -143,7 +147,8 @@ class Recorder(_torch.TorchDispatchMode):
                 self._refuse_trainable(item)
             if item.layout is not torch.strided or _torch.local_tensor(item) is not item:
                 raise CaptureError("it reads a sparse or distributed tensor")
-            source = GraphInput(self._given[id(item)]) if id(item) in self._given else plain(item)
+            position = self._state.get(id(item))
+            source = plain(item) if position is None else GraphInput(position)
             self._stand_ins[id(item)] = item, self.add_input(TensorMeta.of(item), source)
         return self._stand_ins[id(item)][1]
 
@@ -188,8 +193,8 @@ class Recorder(_torch.TorchDispatchMode):
             if op is aten.lift_fresh.default and not isinstance(args[0], _torch.FakeTensor):
                 literal = op(*args)
                 value = Value(next(self.numbers), TensorMeta.of(literal), source=args[0])
+                value.is_literal = True
                 self._own(literal, value)
-                self.literals.add(value)
                 return literal
             args = tuple(map(self._fake, args))
             if self.injections:
@@ -199,7 +204,7 @@ class Recorder(_torch.TorchDispatchMode):
             self._failures.append((error, traceback.extract_stack()))
             raise
 
-    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _record(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "c10d" in op.namespace:
             raise CaptureError("it calls a collective itself")
         if library := _FUSED_RNNS.get(op):
@@ -219,6 +224,7 @@ class Recorder(_torch.TorchDispatchMode):
             tuple(map(self._refs, args)),
             {k: self._refs(v) for k, v in kwargs.items()},
             Task("F", 0),
+            self._origins.of_backward() if self.backward else self._origins.of_forward(),
         )
         result = _run_fake(op, args, kwargs)
         tensors = _tensors(result)
@@ -241,7 +247,7 @@ class Recorder(_torch.TorchDispatchMode):
                 self._value(TensorMeta.of(t), node) if new else None
                 for t, new in zip(tensors, made)
             ]
-            node.edits = [(cell.value, self._value(cell.value.meta, node)) for cell in cells]
+            node.edits = [Edit(cell.value, self._value(cell.value.meta, node)) for cell in cells]
             self._append(node)
             if self.injections:
                 self.injections.follow(node)
@@ -261,13 +267,6 @@ class Recorder(_torch.TorchDispatchMode):
         return _torch.storage_key(tensor) not in self._cells
 
     def _append(self, node: Node) -> None:
-        table = node.args[0] if node.op is aten.embedding.default and not self.backward else None
-        source = table.value.source if table and not table.views else None
-        is_lookup = isinstance(source, Parameter) and source in self._tables
-        if is_lookup:
-            name = self.segments[-1]
-            self.cut(name)
-            self.lookups.add(self._segment)
         if self.backward and (number := _torch.running_autograd_number()) is not None:
             # Backward visits the nodes that forward made in reverse, so segments only go down.
             self._segment = max(0, min(self._segment, bisect_right(self._boundaries, number) - 1))
@@ -276,11 +275,9 @@ class Recorder(_torch.TorchDispatchMode):
         node.task, node.order = Task("B" if self.backward else "F", self._segment), len(self.nodes)
         self.nodes.append(node)
         self._next_boundary = _torch.next_autograd_number()
-        if is_lookup:
-            self.cut(f"after {name}")
 
     def _note_views(
-        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+        self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
         for index, tensor in enumerate(_tensors(result)):
             if isinstance(tensor, Tensor) and id(tensor) not in self._known:
@@ -294,7 +291,9 @@ class Recorder(_torch.TorchDispatchMode):
                     )
                     self._known[id(tensor)] = tensor, cell, chained(views, view)
 
-    def _view_in_place(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _view_in_place(
+        self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         name, _, overload = op.__name__.partition(".")
         plain = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
         if plain is None or not plain.is_view:
@@ -311,13 +310,13 @@ def _edited(schema: Any, named: Mapping[str, Any]) -> list[Tensor]:
     return [t for name in written for t in _tensors(named.get(name)) if isinstance(t, Tensor)]
 
 
-def _draws_numbers(op: Any, named: Mapping[str, Any]) -> bool:
+def _draws_numbers(op: _torch.OpOverload, named: Mapping[str, Any]) -> bool:
     if "backward" in op.__name__:
         return False
     return "attention" not in op.__name__ or bool(named.get("dropout_p"))
 
 
-def _run_fake(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_fake(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op.__name__ == "_grouped_mm.default" and args[0].dtype != torch.bfloat16:
         # Its fake kernel knows only bf16 in some releases, though the real one takes any float.
         left, right, *rest = args

@@ -3,7 +3,9 @@
 import functools
 import gc
 import json
+import math
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +13,22 @@ import torch
 
 from shardweave import devices
 from shardweave.capture.batches import Microbatch
-from shardweave.capture.graph_cache import CapturedGraph, GraphCache
 from shardweave.capture.tracing import CaptureTarget
 from shardweave.cli import language
 from shardweave.eager import modules
 from shardweave.errors import UsageError
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.passes.context import Context
 from shardweave.plan import search
 from shardweave.plan.cluster import Cluster, Job, rank_layouts
 from shardweave.plan.layout import AXES, Layout
+from shardweave.plan.machine import Device
 from shardweave.plan.plan import Plan
-from shardweave.plan.workload import LEVELS, Workload
+from shardweave.plan.workload import LEVELS, Costs, Workload
 from shardweave.report.units import duration, size, table
-from shardweave.runtime import planning
+from shardweave.runtime.graphs import Graphs, PreparedGraph
 from shardweave.runtime.options import Options
+from shardweave.runtime.structure import structure_of
 from shardweave.state.placement import Placements
 from shardweave.state.sharding import Sharding
 from shardweave.wrap.precision import Precision
@@ -33,7 +37,7 @@ _MOST_LAYERS = 256
 _MOST_SHOWN = 12
 
 
-class _Imagined(ParallelMesh):
+class _ImaginedMesh(ParallelMesh):
     """One rank with no communicators, which is all that capture asks of a mesh."""
 
     def __init__(self) -> None:
@@ -49,6 +53,7 @@ class _Imagined(ParallelMesh):
 def forecast(
     name: str, cluster: Cluster, job: Job, *, bf16: bool, as_json: bool, html: Path | None
 ) -> str:
+    """The layouts of a job, best first, as a table or as JSON."""
     config = language.configuration(name)
     if (layers := config.get_text_config().num_hidden_layers) > _MOST_LAYERS:
         raise UsageError(
@@ -58,55 +63,70 @@ def forecast(
         raise UsageError(f"There is no folder {html.parent} for --html. Create it first.")
     config.get_text_config().use_cache = True  # Or it builds a mask, which a real run would drop.
     model = language.on_meta(config).train()
-    sharding = Sharding(
-        model, _Imagined(), "auto", Precision(torch.bfloat16) if bf16 else None, None
-    )
-    modules.install(sharding)
-    subject = CaptureTarget(
-        sharding, language.loss, Options.check(sharding, compile=False).boundaries(sharding), set()
-    )
     device = cluster.device(bf16)
-
-    @functools.cache
-    def captured(rows: int) -> tuple[CapturedGraph, planning.Costs]:
-        example = Microbatch(torch.zeros(rows, job.seq_len, dtype=torch.long), 1.0)
-        variant = GraphCache(subject, imagined=True).resolve([example], training=True)[0].variant
-        return variant, planning.estimates(variant, LEVELS[1:], device, fused=True)
-
-    @functools.cache
-    def workload(rows: int, shards: int) -> Workload:
-        variant, costs = captured(rows)
-        for parameter in sharding.parameters:
-            parameter.placements = Placements.sharded(parameter.shape, shards)
-        return Workload(planning.structure(variant, sharding), costs)
-
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    workloads = _workloads(model, job, device, bf16)
     gc.disable()  # Graphs and plans are millions of objects that all stay.
-    plans = rank_layouts(cluster, job, device, layers, parameters, workload)
+    plans = rank_layouts(cluster, job, device, layers, parameters, workloads)
     gc.enable()
     search.require_fit(plans[0], job.budget)
     if html:
         plans[0].to_html(html)
     rows = [_row(plan, job) for plan in plans]
-    flags = ["--model", name, "--seq-len", job.seq_len, "--global-batch", job.global_batch]
-    flags += [
-        part
-        for key in ("pipeline", "replicate", "microbatches")
-        for part in (f"--{key}", rows[0][key])
-    ]
-    flags += ["--schedule", rows[0]["schedule"]] * (rows[0]["pipeline"] > 1)
-    flags += ["--memory-budget", job.budget, *["--bf16"] * bf16]
-    words = list(map(str, flags))
+    flags = _train_flags(name, job, plans[0], bf16)
     if as_json:
         facts = {"simulated": True, "cluster": cluster.name, "parameters": parameters, **vars(job)}
-        return json.dumps({**facts, "layouts": rows, "train_flags": words}, indent=2)
+        return json.dumps({**facts, "layouts": rows, "train_flags": flags}, indent=2)
     title = f"{parameters / 1e9:.3g}B parameters on {job.devices} × {cluster.name}"
     title += f", {size(job.budget)} each. Simulated:"
-    nodes = -(-job.devices // cluster.node_devices)
-    best = f"For the best, run this on {job.devices} ranks ({nodes} node{'s' * (nodes > 1)}):"
-    return (
-        f"{title}\n\n{_table(rows[:_MOST_SHOWN])}\n\n{best}\n  shardweave train {shlex.join(words)}"
-    )
+    nodes = math.ceil(job.devices / cluster.node_devices)
+    where = f"{job.devices} ranks ({nodes} {'nodes' if nodes > 1 else 'node'})"
+    advice = f"For the best, run this on {where}:\n  shardweave train {shlex.join(flags)}"
+    return f"{title}\n\n{_table(rows[:_MOST_SHOWN])}\n\n{advice}"
+
+
+def _workloads(
+    model: torch.nn.Module, job: Job, device: Device, bf16: bool
+) -> Callable[[int, int], Workload]:
+    """A function of the rows in a micro-batch and the number of shards. It captures only for rows."""
+    precision = Precision(torch.bfloat16) if bf16 else None
+    sharding = Sharding(model, _ImaginedMesh(), "auto", precision, None)
+    modules.install(sharding)
+    boundaries = Options.check(sharding, compile=False).boundaries(sharding)
+    target = CaptureTarget(sharding, language.loss, boundaries)
+
+    @functools.cache
+    def captured(rows: int) -> tuple[PreparedGraph, Costs]:
+        example = Microbatch(torch.zeros(rows, job.seq_len, dtype=torch.long), 1.0)
+        graphs = Graphs(target, Context(sharding.mesh, rows * job.seq_len), is_imagined=True)
+        (call,) = graphs.resolve([example], training=True)
+        return call.prepared, call.prepared.estimates(LEVELS[1:], device, fused=True)
+
+    @functools.cache
+    def workload(rows: int, shards: int) -> Workload:
+        prepared, costs = captured(rows)
+        for parameter in sharding.parameters:
+            parameter.placements = Placements.sharded(parameter.shape, shards)
+        return Workload(structure_of(prepared.graph, prepared.regions_at("none"), sharding), costs)
+
+    return workload
+
+
+def _train_flags(name: str, job: Job, best: Plan, bf16: bool) -> list[str]:
+    layout = best.machine.layout
+    values = {
+        "model": name,
+        "seq-len": job.seq_len,
+        "global-batch": job.global_batch,
+        "pipeline": layout.pipeline,
+        "replicate": layout.replicate,
+        "microbatches": best.program.microbatches,
+    }
+    if layout.pipeline > 1:
+        values["schedule"] = best.schedule.name
+    values["memory-budget"] = job.budget
+    flags = [word for flag, value in values.items() for word in (f"--{flag}", str(value))]
+    return [*flags, "--bf16"] if bf16 else flags
 
 
 def _row(plan: Plan, job: Job) -> dict[str, Any]:

@@ -2,25 +2,34 @@
 
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from shardweave import _torch
 from shardweave.cache import digest
-from shardweave.ir import SYMBOLIC, Node, Ref, TensorMeta, Value, View, aten
+from shardweave.ir.nodes import SYMBOLIC, Node, Ref, TensorMeta, Value, View, aten
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 @dataclass(frozen=True)
 class Register:
+    """A variable of a listing: "n0" for a size, "x0" for an input, "t0" for what a step makes."""
+
     name: str
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Statement(NamedTuple):
+    op: Callable[..., object]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def _plain(size: Any) -> Any:
@@ -31,15 +40,18 @@ def _plain(size: Any) -> Any:
 
 
 class Listing:
-    """A function from `sizes`, then `inputs`, to `results`."""
+    """A function from `sizes`, then `inputs`, to `results`. It holds no collective.
+
+    Its variables are numbered by first use, so listings that do the same work have the same `key`.
+    """
 
     def __init__(
-        self, nodes: Sequence[Node], results: Sequence[Ref], symbols: Sequence[Any]
+        self, nodes: Sequence[Node], results: Sequence[Ref], symbols: Sequence[torch.SymInt]
     ) -> None:
         self.nodes, self.results = nodes, results
         self.inputs: list[Value] = []
-        self.steps: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
-        self._sizes: dict[str, Any] = {}
+        self.steps: list[Statement] = []
+        self._sizes: dict[str, torch.SymInt | torch.SymFloat | torch.SymBool] = {}
         self._registers: dict[Value, Register] = {}
         self._views: dict[str, Register] = {}
         self._reads_left = Counter(ref.value for node in nodes for ref in node.refs())
@@ -47,7 +59,7 @@ class Listing:
         for node in nodes:
             self._write(node)
         self._returned = [self._argument(ref) for ref in results]
-        self.metas = [value.meta.concrete(_plain) for value in self.inputs]
+        self.metas: list[TensorMeta] = [value.meta.concrete(_plain) for value in self.inputs]
         if self._sizes or any(
             isinstance(n, SYMBOLIC) for m in self.metas for n in m.shape + m.stride
         ):
@@ -56,8 +68,8 @@ class Listing:
         self.sizes = list(self._sizes.values())
         self.key = digest(repr((self.steps, self._returned, self.metas, list(self._sizes))))
 
-    def _emit(self, op: Any, *args: Any, **kwargs: Any) -> Register:
-        self.steps.append((op, args, kwargs))
+    def _emit(self, op: Callable[..., object], *args: Any, **kwargs: Any) -> Register:
+        self.steps.append(Statement(op, args, kwargs))
         return Register(f"t{len(self.steps) - 1}")
 
     def _register(self, value: Value) -> Register:
@@ -101,8 +113,8 @@ class Listing:
             is_spare = register.name.startswith("t") and not self._reads_left[old]
             edited[old] = register if is_spare else self._emit(aten.clone.default, register)
         kwargs = {key: self._argument(item, edited) for key, item in node.kwargs.items()}
-        result = self._emit(node.op, *self._argument(node.args, edited), **kwargs)
-        returns = _torch.schema(node.op).returns
+        result = self._emit(node.operator, *self._argument(node.args, edited), **kwargs)
+        returns = _torch.schema(node.operator).returns
         several = len(returns) > 1 or (returns and str(returns[0].type).startswith("List"))
         for index, value in enumerate(node.outputs):
             if value and self._reads_left[value]:
@@ -127,6 +139,3 @@ class Listing:
             made[f"t{index}"] = graph.call_function(op, resolve(args), resolve(kwargs))
         graph.output(tuple(resolve(self._returned)))
         return fx.GraphModule({}, graph)
-
-    def result_metas(self) -> list[TensorMeta]:
-        return [ref.meta for ref in self.results]

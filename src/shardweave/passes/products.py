@@ -1,4 +1,4 @@
-"""Chooses how matrix products are computed."""
+"""Passes that choose how matrix products are computed."""
 
 import functools
 import math
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
-from shardweave.devices import Device
 from shardweave.ir import Graph, Node, aten
+from shardweave.passes.context import Context
 
 # Multiplications. In a smaller product, oneDNN's set-up costs more than it saves.
 _SMALLEST = 2**24
@@ -39,14 +39,14 @@ _REPLACEMENTS = {
 }
 
 
-def multiply_outer_products(graph: Graph) -> None:
+def multiply_outer_products(graph: Graph, context: Context) -> None:
     """Rotary angles are positions times frequencies. TF32 would round positions above 2,048."""
     for node in graph.nodes:
         if node.op is aten.bmm.default and node.task.kind == "F":
-            left, right = (ref.meta for ref in node.refs())
-            is_outer = str(left.shape[2]) == "1" and left.dtype is torch.float32
+            traced = next(node.refs()).meta
+            is_outer = str(traced.shape[2]) == "1" and traced.dtype is torch.float32
+            left, right = (ref.meta.concrete() for ref in node.refs())
             # Only then is the result laid out as the product's was.
-            left, right = left.concrete(), right.concrete()
             in_order = not (
                 0 < left.stride[0] < left.stride[1] or 0 < right.stride[0] < right.stride[2]
             )
@@ -54,9 +54,9 @@ def multiply_outer_products(graph: Graph) -> None:
                 node.op = aten.mul.Tensor
 
 
-def choose_library(graph: Graph, hardware: Device) -> None:
+def choose_matmul_library(graph: Graph, context: Context) -> None:
     """Give large fp32 products to oneDNN, on the processors that prefer it."""
-    if hardware.prefers_onednn():
+    if context.mesh.hardware.prefers_onednn():
         for node in graph.nodes:
             if node.op in _REPLACEMENTS and not node.kwargs and _gains(node):
                 node.op = _REPLACEMENTS[node.op]

@@ -1,175 +1,155 @@
-"""Proves that a program finishes, and computes from the right data, under NCCL's rules.
+"""Proves that a program computes from the right data, and that it finishes under NCCL's rules.
 
-Those are stricter than gloo's: a communicator matches sends to receives strictly in order, there
-are no tags, and a rank may stop at any send or receive until its peer posts the other half. That is
-because a posted transfer spins on the GPU, and loading a kernel or freeing memory waits for the whole
-GPU. Collectives across data ranks cannot cross, since all data ranks of a stage run the same list.
+It knows no kind of operation, only what each declares. A dropped reduction is a buffer left over,
+an early one reads a result that is not there yet, and a use after free is just that.
+
+NCCL's rules are stricter than gloo's: a communicator matches transfers strictly in order, there are
+no tags, and a rank may stop at any transfer until its peers post theirs. That is because a posted
+transfer spins on the GPU, and loading a kernel or freeing memory waits for the whole GPU. Only
+pipeline ranks can cross each other, since the ranks along any other axis run the same list.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections import defaultdict
+from typing import NamedTuple, NoReturn
 
 from shardweave.errors import PlanError
-from shardweave.plan import program as codes
-from shardweave.plan.program import Op, Program
-from shardweave.plan.workload import Structure, Task
-
-_STARTED_BY = {
-    codes.AWAIT_GATHER: codes.GATHER,
-    codes.AWAIT_REDUCE: codes.REDUCE,
-    codes.AWAIT_SEND: codes.SEND,
-    codes.AWAIT_RECEIVE: codes.RECEIVE,
-}
-_POSTS = {codes.SEND, codes.RECEIVE, codes.TIE}  # What other ranks may wait for.
-_WAITS = {codes.AWAIT_SEND, codes.AWAIT_RECEIVE, codes.TIE}
+from shardweave.plan.program import Buffer, Group, Instruction, Program
 
 
-def check(program: Program, structure: Structure) -> None:
+def check(program: Program) -> None:
+    """Raises a `PlanError` that names the first fault."""
     for rank in range(len(program.ranks)):
-        for fault in _data_faults(program, structure, rank):
-            raise PlanError(f"Faulty plan: rank {rank} {fault}.")
-    _check_order(program)
-    deque(execution_order(program, posts_block=True), maxlen=0)
+        _DataFlow(program, rank).check()
+    posts = [_posts(program, rank) for rank in range(len(program.ranks))]
+    _check_matching(program, posts)
+    _check_progress(program, posts)
 
 
-def describe(op: Op, program: Program) -> str:
-    if op.code in codes.COMPUTE:
-        return f"{op.code} of segment {op.subject}, micro-batch {op.microbatch}"
-    if op.code.endswith((codes.SEND, codes.RECEIVE)):
-        (kind, segment), source, destination = program.messages[op.subject]
-        return (
-            f"{op.code} of {kind} of segment {segment}, micro-batch {op.microbatch}, "
-            f"from rank {source} to rank {destination}"
+class _Instance(NamedTuple):
+    """A buffer, or one micro-batch's copy of it."""
+
+    buffer: Buffer
+    microbatch: int | None
+
+    @classmethod
+    def of(cls, buffer: Buffer, microbatch: int) -> "_Instance":
+        return cls(buffer, microbatch if buffer.per_microbatch else None)
+
+    def __str__(self) -> str:
+        name = self.buffer.name
+        return name if self.microbatch is None else f"{name} (micro-batch {self.microbatch})"
+
+
+class _DataFlow:
+    """Follows which buffers exist on one rank, from its first instruction to its last."""
+
+    def __init__(self, program: Program, rank: int) -> None:
+        self._program, self._rank = program, rank
+        self._reads: dict[_Instance, int] = {}  # Of each buffer that exists, so far.
+        self._freed: set[_Instance] = set()
+
+    def check(self) -> None:
+        for instruction in self._program.ranks[self._rank]:
+            operation, microbatch = instruction
+            for buffer in operation.frees:
+                self._free(instruction, _Instance.of(buffer, microbatch))
+            for buffer in operation.reads:
+                self._read(instruction, _Instance.of(buffer, microbatch))
+            for write in operation.writes:
+                self._write(instruction, _Instance.of(write.buffer, microbatch))
+        self._check_results()
+
+    def _free(self, instruction: Instruction, instance: _Instance) -> None:
+        if instance not in self._reads:
+            when = "twice" if instance in self._freed else "before it is written"
+            self._refuse(f"frees {instance} {when}", instruction)
+        del self._reads[instance]
+        self._freed.add(instance)
+
+    def _read(self, instruction: Instruction, instance: _Instance) -> None:
+        if instance not in self._reads:
+            when = "after it is freed" if instance in self._freed else "before it is written"
+            self._refuse(f"reads {instance} {when}", instruction)
+        self._reads[instance] += 1
+        if self._reads[instance] == instance.buffer.readers:
+            self._free(instruction, instance)
+
+    def _write(self, instruction: Instruction, instance: _Instance) -> None:
+        if instance in self._reads and not instance.buffer.accumulates:
+            self._refuse(f"overwrites {instance}", instruction)
+        self._reads.setdefault(instance, 0)
+
+    def _check_results(self) -> None:
+        expected = dict.fromkeys(
+            _Instance.of(buffer, microbatch)
+            for buffer in self._program.results[self._rank]
+            for microbatch in range(self._program.microbatches)
         )
-    return f"{op.code} {op.subject}"
+        if left := [instance for instance in self._reads if instance not in expected]:
+            self._refuse(f"ends with {left[0]} left over")
+        if missing := [instance for instance in expected if instance not in self._reads]:
+            self._refuse(f"ends without {missing[0]}")
+
+    def _refuse(self, fault: str, at: Instruction | None = None) -> NoReturn:
+        place = f", at {self._program.describe(at)}" if at else ""
+        raise PlanError(f"Faulty plan: rank {self._rank} {fault}{place}.")
 
 
-def _data_faults(program: Program, structure: Structure, rank: int) -> Iterator[str]:
-    reads, writes, producers = defaultdict(set), defaultdict(set), defaultdict(list)
-    for index, pack in enumerate(structure.packs):
-        for task in pack.readers:
-            reads[task].add(index)
-        for task in pack.writers:
-            writes[task].add(index)
-    for producer, consumer in structure.links:
-        producers[consumer].append(producer)
-    pending: Counter[Op] = Counter()
-    present: set[int] = set()
-    unreduced: set[int] = set()
-    available: set[tuple[Task, int]] = set()
-    tied = {
-        index
-        for index, (pack, owners) in enumerate(zip(structure.packs, program.owners))
-        if rank in owners and len(owners) > 1 and pack.trained_bytes
-    }
-    untied = set(tied)
-    for op in program.ranks[rank]:
-        code, subject, microbatch = op
-        if code in _STARTED_BY:
-            start = op.coded(_STARTED_BY[code])
-            if not pending[start]:
-                yield f"reaches {describe(op, program)}, which it never started"
-            pending[start] -= 1
-        elif code in _STARTED_BY.values():
-            pending[op] += 1
-        if code in codes.COMPUTE:
-            task = Task(code, subject)
-            for absent in reads[task] - present:
-                yield f"runs {describe(op, program)} without {structure.packs[absent].name}"
-            for producer in producers[task]:
-                if (producer, microbatch) not in available:
-                    needed = describe(Op(*producer, microbatch), program)
-                    yield f"runs {describe(op, program)} before it has the result of {needed}"
-            if (task, microbatch) in available:
-                yield f"runs {describe(op, program)} twice"
-            available.add((task, microbatch))
-            unreduced |= writes[task]
-            for early in (writes[task] & tied) - untied:
-                yield f"sums {structure.packs[early].name} across stages before {describe(op, program)}"
-        elif code == codes.AWAIT_GATHER:
-            present.update(program.buckets[subject])
-        elif code == codes.FREE:
-            if subject not in present:
-                yield f"frees {structure.packs[subject].name}, which it does not hold"
-            present.discard(subject)
-        elif code == codes.REDUCE:
-            unreduced.difference_update(program.buckets[subject])
-        elif code == codes.TIE:
-            flying = (program.buckets[o.subject] for o in +pending if o.code == codes.REDUCE)
-            if subject not in untied:
-                yield f"sums {structure.packs[subject].name} across stages once too often"
-            if subject in unreduced or any(subject in bucket for bucket in flying):
-                yield f"sums {structure.packs[subject].name} across stages before reducing it"
-            untied.discard(subject)
-        elif code == codes.AWAIT_RECEIVE:
-            available.add((program.messages[subject].producer, microbatch))
-        elif (
-            code == codes.SEND and (program.messages[subject].producer, microbatch) not in available
-        ):
-            yield f"reaches {describe(op, program)} before computing it"
-    for segment in (s for s, owner in enumerate(program.rank_of) if owner == rank):
-        for kind in codes.COMPUTE if structure.training else "F":
-            for microbatch in range(program.microbatches):
-                if (Task(kind, segment), microbatch) not in available:
-                    yield f"never runs {describe(Op(kind, segment, microbatch), program)}"
-    for op in +pending:
-        yield f"never awaits {describe(op, program)}"
-    for index in unreduced:
-        yield f"never reduces the gradient of {structure.packs[index].name}"
-    for index in untied:
-        yield f"never sums the gradient of {structure.packs[index].name} across the stages that share it"
+class _Post(NamedTuple):
+    """One rank's half of a transfer between pipeline ranks."""
+
+    group: Group
+    instruction: Instruction
+
+    @property
+    def content(self) -> object:
+        return self.instruction.operation.subject, self.instruction.microbatch
 
 
-def _check_order(program: Program) -> None:
-    queues: dict[tuple[int, int], dict[str, list[Op]]] = defaultdict(lambda: defaultdict(list))
-    for ops in program.ranks:
-        for op in ops:
-            if op.code in (codes.SEND, codes.RECEIVE):
-                queues[program.messages[op.subject][1:]][op.code].append(op)
-    for queue in queues.values():
-        sends, receives = queue[codes.SEND], queue[codes.RECEIVE]
-        for send, receive in zip(sends, receives):
-            if send[1:] != receive[1:]:
-                pair = f"{describe(send, program)} meets {describe(receive, program)}"
-                raise PlanError(f"Faulty plan: {pair}.")
-        for op in sends[len(receives) :] + receives[len(sends) :]:
-            raise PlanError(f"Faulty plan: nothing matches {describe(op, program)}.")
+def _posts(program: Program, rank: int) -> list[_Post]:
+    return [
+        _Post(transfer.group, instruction)
+        for instruction in program.ranks[rank]
+        for transfer in instruction.operation.transfers
+        if transfer.group.ranks
+    ]
 
 
-def _blockers(op: Op, program: Program) -> Sequence[tuple[int, Op]]:
-    """What other ranks must have reached before a blocking `op` returns."""
-    if op.code in (codes.SEND, codes.AWAIT_SEND):
-        return [(program.messages[op.subject].destination, op.coded(codes.RECEIVE))]
-    if op.code in (codes.RECEIVE, codes.AWAIT_RECEIVE):
-        return [(program.messages[op.subject].source, op.coded(codes.SEND))]
-    return [(rank, op) for rank in program.owners[op.subject]]
+def _check_matching(program: Program, posts: list[list[_Post]]) -> None:
+    """The members of a communicator must post the same things in the same order."""
+    queues: dict[Group, dict[int, list[_Post]]] = defaultdict(lambda: defaultdict(list))
+    for rank, own in enumerate(posts):
+        for post in own:
+            queues[post.group][rank].append(post)
+    for group, by_rank in queues.items():
+        longest = max(by_rank.values(), key=len)
+        for rank in group.ranks:
+            for expected, post in zip(longest, by_rank[rank]):
+                if post.content != expected.content:
+                    ours, theirs = (program.describe(p.instruction) for p in (expected, post))
+                    raise PlanError(f"Faulty plan: {ours} meets {theirs} on rank {rank}.")
+            if unmatched := longest[len(by_rank[rank]) :]:
+                lonely = program.describe(unmatched[0].instruction)
+                raise PlanError(f"Faulty plan: nothing on rank {rank} matches {lonely}.")
 
 
-def execution_order(program: Program, *, posts_block: bool = False) -> Iterator[tuple[int, Op]]:
-    """Every operation, in an order in which they can really finish. Raises on a deadlock."""
-    blocking = _WAITS | _POSTS if posts_block else _WAITS
-    reached: set[Hashable] = set()
-    position = [0] * len(program.ranks)
-    waiting: dict[tuple[int, Op], list[int]] = defaultdict(list)
-    runnable = list(range(len(program.ranks)))
-    while runnable:
-        rank = runnable.pop()
-        ops = program.ranks[rank]
-        while position[rank] < len(ops):
-            op = ops[position[rank]]
-            if op.code in _POSTS:
-                reached.add((rank, op))
-                runnable += waiting.pop((rank, op), ())
-            if op.code in blocking and (
-                missing := [event for event in _blockers(op, program) if event not in reached]
-            ):
-                waiting[missing[0]].append(rank)
-                break
-            yield rank, op
-            position[rank] += 1
+def _check_progress(program: Program, posts: list[list[_Post]]) -> None:
+    """Let each rank stop at every post until all members of its communicator are there too."""
+    done = [0] * len(posts)
+
+    def waits_on(rank: int) -> Group | None:
+        return posts[rank][done[rank]].group if done[rank] < len(posts[rank]) else None
+
+    moved = list(range(len(posts)))
+    while moved:
+        group = waits_on(moved.pop())
+        if group and all(waits_on(member) == group for member in group.ranks):
+            for member in group.ranks:
+                done[member] += 1
+            moved += group.ranks
     if stuck := [
-        f"rank {rank} waits at {describe(ops[at], program)}"
-        for rank, (ops, at) in enumerate(zip(program.ranks, position))
-        if at < len(ops)
+        f"rank {rank} waits at {program.describe(own[done[rank]].instruction)}"
+        for rank, own in enumerate(posts)
+        if waits_on(rank)
     ]:
         raise PlanError(f"The plan deadlocks: {'; '.join(stuck)}.")

@@ -1,244 +1,360 @@
-"""From a schedule of stages to a program: order the tasks, then weave communication in."""
+"""From a schedule of stages to a program: order the parts, then weave communication in."""
 
-import functools
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from shardweave.plan import buckets
-from shardweave.plan import program as codes
-from shardweave.plan.layout import Layout
-from shardweave.plan.program import Choices, Message, Op, Program
+from shardweave.plan.operations import Operations, PartOperations, Reduce
+from shardweave.plan.program import (
+    Bucket,
+    Buffer,
+    Choices,
+    Footprint,
+    Instruction,
+    Message,
+    Program,
+)
 from shardweave.plan.schedules import Action, Costs, Schedule
-from shardweave.plan.workload import Cost, Structure, Task
+from shardweave.plan.workload import Part, Structure, Task
 
-# A pack that is read again within this many tasks is not worth freeing.
+# A parameter group that is read again within this many tasks is not worth freeing.
 _NEAR = 5
 
 
-def stage_costs(costs: Mapping[Task, Cost], cuts: Sequence[int], send: float = 0.0) -> list[Costs]:
-    stages = []
-    for first, end in pairwise(cuts):
-        f, b, w = (sum(costs[Task(k, s)].seconds for s in range(first, end)) for k in "FBW")
-        stages.append(Costs(f, b, w, send))
-    return stages
-
-
 def lower(
-    structure: Structure,
+    operations: Operations,
     schedule: Schedule,
     choices: Choices,
-    layout: Layout,
     owners: Sequence[tuple[int, ...]] | None = None,
 ) -> Program:
-    """No measurement enters here but through `choices`, so a saved plan gives the same program."""
-    # Messages are ordered by these times, so nothing may take none.
-    paced = [Costs(f + 1e-6, b + 1e-6, w + 1e-6) for f, b, w in choices.pace]
-    timeline = schedule.timeline(paced)
-    placement = schedule.placement
-    stage_of = [s for s, (a, b) in enumerate(pairwise(choices.cuts)) for _ in range(a, b)]
-    rank_of = [placement[stage] for stage in stage_of]
+    """No timing orders anything here but through `choices`, so a saved plan gives the same program.
+
+    `owners` says which ranks store each parameter group, if that is settled already.
+    """
+    structure, placement = operations.workload.structure, schedule.placement
+    stage_of = [stage for stage, ends in enumerate(pairwise(choices.cuts)) for _ in range(*ends)]
+    rank_of = tuple(placement[stage] for stage in stage_of)
     owners = owners or _owners(structure, rank_of)
-    ranks = [_Rank(row, structure, choices, stage_of, layout) for row in schedule.ranks]
-    messages = _weave_messages(ranks, structure, stage_of, rank_of, schedule, timeline)
-    bucket_ids: dict[tuple[int, ...], int] = defaultdict(lambda: len(bucket_ids))
+    of_parts = operations.of_parts(choices.levels, rank_of)
+    order = _PartOrder(structure, choices, is_pipeline=len(schedule.ranks) > 1)
+    ranks = [_Rank(row, order, operations, of_parts, choices) for row in schedule.ranks]
+    messages = _weave_messages(ranks, operations, of_parts, rank_of, schedule, choices)
+    footprints = []
     for index, rank in enumerate(ranks):
-        rank.weave_gathers(bucket_ids)
-        rank.weave_reductions(bucket_ids)
-        for pack, placed in enumerate(owners):
-            if index in placed and len(placed) > 1 and structure.packs[pack].trained_bytes:
-                rank.epilogue.append(Op(codes.TIE, pack))
-    ops = [list(rank.ops()) for rank in ranks]
+        stored = {group: placed for group, placed in enumerate(owners) if index in placed}
+        rank.weave_gathers()
+        rank.weave_reductions()
+        rank.finish_gradients(stored)
+        groups = [structure.groups[group] for group in stored]
+        footprints.append(
+            Footprint(
+                stored=sum(group.stored_bytes for group in groups),
+                trained=sum(group.trained_bytes for group in groups),
+                resident=operations.workload.resident_bytes,
+            )
+        )
     return Program(
-        ops, list(bucket_ids), messages, stage_of, rank_of, owners, schedule.microbatches
+        ranks=[rank.instructions() for rank in ranks],
+        structure=structure,
+        stage_of=stage_of,
+        rank_of=rank_of,
+        owners=owners,
+        messages=messages,
+        microbatches=schedule.microbatches,
+        results=[rank.results for rank in ranks],
+        footprints=footprints,
     )
 
 
 def users(structure: Structure, rank_of: Sequence[int]) -> list[tuple[int, ...]]:
-    """The ranks that touch each pack."""
-    ranks = []
-    for pack in structure.packs:
-        lookups = (task for task, table in structure.lookups if table in pack.parameters)
-        tasks = (*pack.readers, *pack.writers, *lookups)
-        ranks.append(tuple(sorted({rank_of[task.segment] for task in tasks})))
-    return ranks
+    """The ranks that touch each parameter group."""
+    return [
+        tuple(sorted({rank_of[part.segment] for part in group.users})) for group in structure.groups
+    ]
 
 
 def _owners(structure: Structure, rank_of: Sequence[int]) -> list[tuple[int, ...]]:
     """Unused parameters stay with the rest of their unit, where they would be needed."""
-    pairs = list(zip(structure.packs, users(structure, rank_of)))
-    home = {pack.name: ranks[:1] for pack, ranks in pairs if ranks}
-    return [ranks or home.get(pack.name, (0,)) for pack, ranks in pairs]
+    used = list(zip(structure.groups, users(structure, rank_of)))
+    home = {group.name: ranks[:1] for group, ranks in used if ranks}
+    return [ranks or home.get(group.name, (0,)) for group, ranks in used]
+
+
+class _PartOrder:
+    """Which parts each action of a schedule stands for, in order."""
+
+    def __init__(self, structure: Structure, choices: Choices, is_pipeline: bool) -> None:
+        # Or else the schedule's W actions are empty, and B runs their parts too.
+        schedules_weights = is_pipeline and choices.deferred > 0
+        self._parts: dict[tuple[str, int], list[Part]] = {}
+        for stage, (first, end) in enumerate(pairwise(choices.cuts)):
+            segments = range(first, end)
+            tasks = {"F": [Task("F", segment) for segment in segments], "B": [], "W": []}
+            if structure.training and schedules_weights:
+                tasks |= {kind: [Task(kind, s) for s in reversed(segments)] for kind in "BW"}
+            elif structure.training:
+                tasks["B"] = _backward_with_weights(segments, choices.deferred)
+            for kind, own in tasks.items():
+                self._parts[kind, stage] = [p for task in own for p in structure.parts_of(task)]
+
+    def parts_of(self, action: Action) -> list[Part]:
+        return self._parts[action.kind, action.stage]
+
+
+def _backward_with_weights(segments: range, deferred: int) -> list[Task]:
+    """Each W follows its B, but the last few wait, to hide the first segment's reduction."""
+    tasks = []
+    for segment in reversed(segments):
+        tasks.append(Task("B", segment))
+        if segment > deferred or segment == 0:
+            tasks.append(Task("W", segment))
+    return tasks + [Task("W", segment) for segment in reversed(segments[1 : deferred + 1])]
+
+
+class _Stay(NamedTuple):
+    """A stretch for which a parameter group is gathered."""
+
+    needed_at: int  # The position of its first reader.
+    group: int
+    absent_from: int  # The position from which no earlier stay holds the group.
+
+
+class _Completion(NamedTuple):
+    """The position after which a parameter group's gradient is ready to be reduced."""
+
+    position: int
+    group: int
+
+
+class _Flying(NamedTuple):
+    wait: Instruction
+    nbytes: int
 
 
 class _Rank:
-    """One rank's tasks in order, with the operations that go before and after each."""
+    """One rank's parts in order, with the instructions that go before and after each.
+
+    A position is an index into that order. Before a part, all starts come ahead of all waits, so
+    that a rank starts whatever it can before it blocks.
+    """
 
     def __init__(
         self,
         actions: Sequence[Action],
-        structure: Structure,
+        order: _PartOrder,
+        operations: Operations,
+        of_parts: PartOperations,
         choices: Choices,
-        stage_of: Sequence[int],
-        layout: Layout,
     ) -> None:
-        self.packs, self.choices, self.stage_of = structure.packs, choices, stage_of
-        self.two_phase = layout.replicate > 1 and layout.shard > 1
-        self.follows_schedule = layout.pipeline > 1 and choices.deferred > 0
-        self.tasks: list[Op] = []
-        for kind, stage, microbatch in actions:
-            segments = range(choices.cuts[stage], choices.cuts[stage + 1])
-            if kind == "F":
-                self.tasks += [Op(kind, segment, microbatch) for segment in segments]
-            elif not structure.training:
-                continue
-            elif self.follows_schedule:
-                self.tasks += [Op(kind, segment, microbatch) for segment in reversed(segments)]
-            elif kind == "B":
-                self.tasks += _backward_with_weights(segments, microbatch, choices.deferred)
-        self.position = {op: index for index, op in enumerate(self.tasks)}
-        self.before: dict[int, list[Op]] = defaultdict(list)
-        self.after: dict[int, list[Op]] = defaultdict(list)
-        self.epilogue: list[Op] = []
+        self._operations, self._of_parts = operations, of_parts
+        self._groups = operations.workload.structure.groups
+        self._choices = choices
+        self.parts: list[Part] = []
+        self.actions: list[Action] = []  # That each part belongs to.
+        for action in actions:
+            parts = order.parts_of(action)
+            self.parts += parts
+            self.actions += [action] * len(parts)
+        self.positions: dict[Part, list[int]] = {}
+        for position, part in enumerate(self.parts):
+            self.positions.setdefault(part, []).append(position)
+        self.starts: dict[int, list[Instruction]] = defaultdict(list)
+        self.waits: dict[int, list[Instruction]] = defaultdict(list)
+        self.after: dict[int, list[Instruction]] = defaultdict(list)
+        self._epilogue: list[Instruction] = []
+        self.results: list[Buffer] = [operations.result[part] for part in self.positions]
+        for part, wait in of_parts.wait.items():
+            for position in self.positions.get(part, ()):
+                self.after[position].append(Instruction(wait, self._microbatch(position)))
 
-    def ops(self) -> Iterator[Op]:
-        for index, task in enumerate(self.tasks):
-            # Start everything that can start before blocking on anything.
-            yield from sorted(self.before.get(index, ()), key=lambda op: "await" in op.code)
-            yield task
-            yield from self.after.get(index, ())
-        yield from self.before.get(len(self.tasks), ())
-        yield from self.epilogue
+    def instructions(self) -> list[Instruction]:
+        run, starts, waits, after = self._of_parts.run, self.starts, self.waits, self.after
+        listed: list[Instruction] = []
+        for position, (part, action) in enumerate(zip(self.parts, self.actions)):
+            if position in starts:
+                listed += starts[position]
+            if position in waits:
+                listed += waits[position]
+            listed.append(Instruction(run[part], action.microbatch))
+            if position in after:
+                listed += after[position]
+        return listed + waits[len(self.parts)] + self._epilogue
 
-    def _positions(self, role: str) -> dict[int, list[int]]:
-        """For each pack, where its readers or its writers run."""
-        packs_of = defaultdict(list)
-        for index, pack in enumerate(self.packs):
-            for task in getattr(pack, role):
-                packs_of[task].append(index)
-        positions = defaultdict(list)
-        for position, op in enumerate(self.tasks):
-            for index in packs_of.get(op[:2], ()):
-                positions[index].append(position)
-        return positions
+    def position_by_microbatch(self, part: Part) -> dict[int, int]:
+        return {self._microbatch(position): position for position in self.positions[part]}
+
+    def _microbatch(self, position: int) -> int:
+        return self.actions[position].microbatch
+
+    def _positions_of(self, parts: Iterable[Part]) -> list[int]:
+        return sorted(position for part in parts for position in self.positions.get(part, ()))
 
     def _demand(self, position: int, nbytes: int) -> buckets.Demand:
-        op = self.tasks[position]
-        return buckets.Demand(nbytes, (op.code == "F", self.stage_of[op.subject], op.microbatch))
+        kind, stage, microbatch = self.actions[position]
+        return buckets.Demand(nbytes, (kind == "F", stage, microbatch))
 
-    def weave_gathers(self, bucket_ids: dict[tuple[int, ...], int]) -> None:
-        stays = []  # First use, pack, and the position from which the pack is absent.
-        for pack, uses in self._positions("readers").items():
-            first, absent = uses[0], 0
-            for use, following in zip(uses, [*uses[1:], None]):
-                if following and (pack in self.choices.kept or following - use <= _NEAR):
-                    continue
-                stays.append((first, pack, absent))
-                self.after[use].append(Op(codes.FREE, pack))
-                first, absent = following or 0, use + 1
-        stays.sort()
-        demands = [self._demand(first, self.packs[pack].gathered_bytes) for first, pack, _ in stays]
-        runs = list(_split(buckets.merge(demands, self.choices.bucket_bytes), stays))
-        needed_at = [stays[run.start][0] for run in runs]
+    def weave_gathers(self) -> None:
+        stays = sorted(self._stays())
+        demands = [self._demand(s.needed_at, self._groups[s.group].gathered_bytes) for s in stays]
+        runs = list(_split(buckets.merge(demands, self._choices.bucket_bytes), stays))
+        needed_at = [stays[run.start].needed_at for run in runs]
         sizes = [sum(demands[index].nbytes for index in run) for run in runs]
-        starts = buckets.prefetch(needed_at, sizes, self.choices.window_bytes)
+        starts = buckets.prefetch(needed_at, sizes, self._choices.window_bytes)
         earliest = 0
         for run, start, needed in zip(runs, starts, needed_at):
-            earliest = max(earliest, start, *(stays[index][2] for index in run))
-            bucket = bucket_ids[tuple(stays[index][1] for index in run)]
-            microbatch = self.tasks[needed].microbatch
-            self.before[earliest].append(Op(codes.GATHER, bucket, microbatch))
-            self.before[needed].append(Op(codes.AWAIT_GATHER, bucket, microbatch))
+            members = stays[run.start : run.stop]
+            earliest = max(earliest, start, *(stay.absent_from for stay in members))
+            gather = self._operations.gather(Bucket(tuple(stay.group for stay in members)))
+            microbatch = self._microbatch(needed)
+            self.starts[earliest].append(Instruction(gather.start, microbatch))
+            self.waits[needed].append(Instruction(gather.wait, microbatch))
 
-    def weave_reductions(self, bucket_ids: dict[tuple[int, ...], int]) -> None:
-        complete = []
-        for pack, writes in self._positions("writers").items():
-            # A kept pack sums its gradient locally over the step; a freed one cannot hold it.
-            once = pack in self.choices.kept or not self.packs[pack].scattered_bytes
-            last = {0 if once else self.tasks[at].microbatch: at for at in writes}
-            complete += [(at, pack) for at in last.values()]
-        complete.sort()
-        demands = [self._demand(at, self.packs[pack].gradient_bytes) for at, pack in complete]
-        flying: deque[tuple[Op, int]] = deque()
-        previous = None
-        for run in buckets.merge_towards_end(demands, self.choices.bucket_bytes):
-            at = complete[run[-1]][0]
-            bucket = bucket_ids[tuple(complete[index][1] for index in run)]
-            op = Op(codes.REDUCE, bucket, self.tasks[at].microbatch)
-            self.after[at].append(op)
-            if previous and self.two_phase:
-                self.after[at].append(previous.coded(codes.REPLICATE))
-            previous = op
-            flying.append((op, sum(demands[index].nbytes for index in run)))
-            while len(flying) > 1 and sum(n for _, n in flying) > self.choices.window_bytes:
-                self.after[at].append(flying.popleft()[0].coded(codes.AWAIT_REDUCE))
-        if previous and self.two_phase:
-            self.epilogue.append(previous.coded(codes.REPLICATE))
-        self.epilogue += [op.coded(codes.AWAIT_REDUCE) for op, _ in flying]
+    def _stays(self) -> list[_Stay]:
+        """Decide when each group is gathered, and free it at the end of each stay."""
+        tasks_so_far = list(accumulate(part.number == 0 for part in self.parts))
+        stays = []
+        for index, group in enumerate(self._groups):
+            uses = self._positions_of(group.readers)
+            if not uses:
+                continue
+            first_uses, last_uses = [uses[0]], []
+            if index not in self._choices.kept:
+                for use, following in pairwise(uses):
+                    if tasks_so_far[following] - tasks_so_far[use] > _NEAR:
+                        last_uses.append(use)
+                        first_uses.append(following)
+            absent_from = 0
+            for first, last in zip(first_uses, [*last_uses, uses[-1]]):
+                stays.append(_Stay(first, index, absent_from))
+                self.after[last].append(Instruction(self._operations.free[index]))
+                absent_from = last + 1
+        return stays
+
+    def weave_reductions(self) -> None:
+        complete = sorted(self._completions())
+        demands = [self._demand(at, self._groups[group].gradient_bytes) for at, group in complete]
+        known: dict[Bucket, Reduce] = {}
+        flying: deque[_Flying] = deque()
+        flying_bytes = 0
+        # The second phase of a reduction starts with the next one, by when the first has ended.
+        second_phase: list[Instruction] = []
+        for run in buckets.merge_towards_end(demands, self._choices.bucket_bytes):
+            position = complete[run[-1]].position
+            bucket = Bucket(tuple(complete[index].group for index in run))
+            if bucket not in known:
+                known[bucket] = self._reduce(bucket)
+            reduce, microbatch = known[bucket], self._microbatch(position)
+            after = self.after[position]
+            after += [Instruction(reduce.start, microbatch), *second_phase]
+            second_phase = [Instruction(reduce.replicate, microbatch)] if reduce.replicate else []
+            nbytes = sum(demands[index].nbytes for index in run)
+            flying.append(_Flying(Instruction(reduce.wait, microbatch), nbytes))
+            flying_bytes += nbytes
+            while len(flying) > 1 and flying_bytes > self._choices.window_bytes:
+                oldest = flying.popleft()
+                flying_bytes -= oldest.nbytes
+                after.append(oldest.wait)
+        self._epilogue += [*second_phase, *(each.wait for each in flying)]
+
+    def _completions(self) -> Iterator[_Completion]:
+        for index, group in enumerate(self._groups):
+            writes = self._positions_of(group.writers)
+            # A kept group sums its gradient locally over the step; a freed one cannot hold it.
+            if index in self._choices.kept or not group.scattered_bytes:
+                last_writes: Iterable[int] = writes[-1:]
+            else:
+                last_writes = {self._microbatch(at): at for at in writes}.values()
+            for position in last_writes:
+                yield _Completion(position, index)
+
+    def _reduce(self, bucket: Bucket) -> Reduce:
+        writers = (part for group in bucket.groups for part in self._groups[group].writers)
+        own = dict.fromkeys(part for part in writers if part in self.positions)
+        return self._operations.reduce(bucket, tuple(own))
+
+    def finish_gradients(self, stored: dict[int, tuple[int, ...]]) -> None:
+        """Sum those that several ranks store. `stored` has the owners of this rank's groups."""
+        operations = self._operations
+        for index, owners in stored.items():
+            group = self._groups[index]
+            writers = (*group.writers, *group.shard_writers)
+            has_gradient = any(part in self.positions for part in writers)
+            if len(owners) > 1 and group.trained_bytes:
+                self._epilogue += map(Instruction, operations.tie(index, owners, has_gradient))
+                self.results.append(operations.tied[index])
+            elif has_gradient:
+                self.results.append(operations.reduced[index])
 
 
-def _split(runs: Iterator[range], stays: Sequence[tuple[int, int, int]]) -> Iterator[range]:
-    """Cut a bucket where it would gather a pack that is still there from an earlier use."""
+def _split(runs: Iterator[range], stays: Sequence[_Stay]) -> Iterator[range]:
+    """Cut a bucket where it would gather a group that is still there from an earlier stay."""
     for run in runs:
         start = run.start
         for index in run:
-            if stays[index][2] > stays[start][0]:
+            if stays[index].absent_from > stays[start].needed_at:
                 yield range(start, index)
                 start = index
         yield range(start, run.stop)
 
 
-def _backward_with_weights(segments: range, microbatch: int, deferred: int) -> list[Op]:
-    """Each W follows its B, but the last few wait, to hide the first segment's reduction."""
-    tasks = []
-    for segment in reversed(segments):
-        tasks.append(Op("B", segment, microbatch))
-        if segment > deferred or segment == 0:
-            tasks.append(Op("W", segment, microbatch))
-    return tasks + [Op("W", s, microbatch) for s in reversed(segments[1 : deferred + 1])]
+class _Sending(NamedTuple):
+    """One message for one micro-batch. These sort in the order in which they are posted."""
+
+    moment: float  # At which its producer's action starts.
+    source: int
+    sent_at: int
+    message: int
+    microbatch: int
+    used_at: int  # On the destination.
 
 
 def _weave_messages(
     ranks: Sequence[_Rank],
-    structure: Structure,
-    stage_of: Sequence[int],
+    operations: Operations,
+    of_parts: PartOperations,
     rank_of: Sequence[int],
     schedule: Schedule,
-    timeline: Mapping[Action, tuple[float, float]],
+    choices: Choices,
 ) -> list[Message]:
     """Send at once; post each receive as its producer starts; retire sends once consumed.
 
-    Actions take turns by their start in `timeline`, then by rank, and both halves of a transfer
+    Actions take turns by their start at the chosen pace, then by rank, and both halves of a transfer
     are posted in its producer's turn. So there is no cycle, even if posting blocks.
     """
     consumers = defaultdict(list)
-    for producer, consumer in structure.links:
+    for producer, consumer in operations.workload.structure.dependencies:
         source, destination = rank_of[producer.segment], rank_of[consumer.segment]
         if source != destination:
             consumers[Message(producer, source, destination)].append(consumer)
-
-    @functools.cache
-    def when(op: Op) -> tuple[float, float]:
-        kind = "B" if op.code == "W" and not ranks[0].follows_schedule else op.code
-        return timeline[Action(kind, stage_of[op.subject], op.microbatch)]
-
+    if not consumers:
+        return []
+    # Messages are ordered by these times, so nothing may take none.
+    timeline = schedule.timeline([Costs(f + 1e-6, b + 1e-6, w + 1e-6) for f, b, w in choices.pace])
+    starts = [[timeline[action][0] for action in rank.actions] for rank in ranks]
     messages = sorted(consumers)
-    starts = [[when(op)[0] for op in rank.tasks] for rank in ranks] if messages else []
-    transfers = []
-    for index, (producer, source, _) in enumerate(messages):
-        for microbatch in range(schedule.microbatches):
-            sent_at = ranks[source].position[Op(*producer, microbatch)]
-            transfers.append((starts[source][sent_at], source, sent_at, index, microbatch))
-    for produced, source, sent_at, index, microbatch in sorted(transfers):
-        message = messages[index]
-        sender, receiver = ranks[source], ranks[message.destination]
-        used_at = min(receiver.position[Op(*task, microbatch)] for task in consumers[message])
-        count_earlier = bisect_left if source < message.destination else bisect_right
-        posted_at = count_earlier(starts[message.destination], produced)
-        retired_at = bisect_right(starts[source], when(receiver.tasks[used_at])[1])
-        sender.after[sent_at].append(Op(codes.SEND, index, microbatch))
-        receiver.before[posted_at].append(Op(codes.RECEIVE, index, microbatch))
-        receiver.before[used_at].append(Op(codes.AWAIT_RECEIVE, index, microbatch))
-        sender.before[retired_at].append(Op(codes.AWAIT_SEND, index, microbatch))
+    sendings = []
+    for index, message in enumerate(messages):
+        source, receiver = message.source, ranks[message.destination]
+        receiver.results.append(operations.result[message.producer])
+        uses = [receiver.position_by_microbatch(part) for part in consumers[message]]
+        for microbatch, sent_at in ranks[source].position_by_microbatch(message.producer).items():
+            used_at = min(positions[microbatch] for positions in uses)
+            sendings.append(
+                _Sending(starts[source][sent_at], source, sent_at, index, microbatch, used_at)
+            )
+    sends, receives = list(map(of_parts.send, messages)), list(map(of_parts.receive, messages))
+    for moment, source, sent_at, index, microbatch, used_at in sorted(sendings):
+        destination = messages[index].destination
+        sender, receiver = ranks[source], ranks[destination]
+        count_earlier = bisect_left if source < destination else bisect_right
+        posted_at = count_earlier(starts[destination], moment)
+        _, consumed = timeline[receiver.actions[used_at]]
+        retired_at = bisect_right(starts[source], consumed)
+        sender.after[sent_at].append(Instruction(sends[index].start, microbatch))
+        receiver.starts[posted_at].append(Instruction(receives[index].start, microbatch))
+        receiver.waits[used_at].append(Instruction(receives[index].wait, microbatch))
+        sender.waits[retired_at].append(Instruction(sends[index].wait, microbatch))
     return messages

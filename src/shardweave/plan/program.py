@@ -1,50 +1,168 @@
-"""What the interpreter runs: for each pipeline rank, a flat list of operations."""
+"""What a step runs: for each pipeline rank, a flat list of operations of one type.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+An operation declares the buffers that it reads, writes and frees, and the bytes that it sends. That
+is all the checker and the simulator look at. Only the interpreter reads its `code`.
+"""
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardweave.plan.workload import Task
-
-# Compute is coded by its kind, "F", "B" or "W", and its subject is a segment.
-COMPUTE = ("F", "B", "W")
-# The subject of these is a bucket. Each starts a collective and returns, or waits for it.
-GATHER, AWAIT_GATHER = "gather", "await gather"
-REDUCE, REPLICATE, AWAIT_REDUCE = "reduce", "replicate", "await reduce"
-# The subject of these is a message.
-SEND, AWAIT_SEND = "send", "await send"
-RECEIVE, AWAIT_RECEIVE = "receive", "await receive"
-# The subject of these is a pack. A tie sums the gradients of ranks that hold the same weight.
-FREE, TIE = "free", "tie"
+from shardweave.plan.workload import Part, Structure
 
 
-class Op(NamedTuple):
-    code: str
-    subject: int
-    microbatch: int = 0
+class Memory(enum.StrEnum):
+    """What a rank's memory is spent on."""
 
-    def coded(self, code: str) -> "Op":
-        """The other operation on the same subject: its start, say, or its wait."""
-        return Op(code, self.subject, self.microbatch)
+    PARAMETERS = "parameters"
+    OPTIMIZER = "optimizer state"
+    RESIDENT = "buffers and batch"
+    GRADIENTS = "gradients"
+    GATHERED = "gathered weights"
+    UNREDUCED = "unreduced gradients"
+    ACTIVATIONS = "activations"
+    COMMUNICATION = "communication buffers"
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Something that operations hand to each other on one rank. It is known by its identity.
+
+    It exists from when it is written until it is freed. A transfer in flight is a buffer too: the
+    operation that starts it writes it, and the one that waits for it frees it.
+    """
+
+    name: str
+    memory: Memory
+    per_microbatch: bool = False  # Whether each micro-batch has one of its own.
+    accumulates: bool = False  # Whether a write may add to what is there.
+    readers: int = 0  # If not 0, no operation frees it: it goes after this many reads.
+
+
+class Write(NamedTuple):
+    buffer: Buffer
+    nbytes: int = 0  # Its size afterwards, at least.
+
+
+class Group(NamedTuple):
+    """A communicator. Its transfers run one after another, in the order in which they start."""
+
+    axis: str
+    purpose: str = "data"
+    # Along the pipeline, the ranks that meet. Along any other axis all members run the same list.
+    ranks: tuple[int, ...] = ()
+
+
+class Transfer(NamedTuple):
+    group: Group
+    nbytes: float  # What this rank sends.
+
+
+class Resource(enum.Enum):
+    """What an operation is there to use. The time that it takes counts as that."""
+
+    COMPUTE = enum.auto()
+    COMMUNICATION = enum.auto()
+
+
+class Bucket(NamedTuple):
+    """The parameter groups, by index, that travel in one collective."""
+
+    groups: tuple[int, ...]
 
 
 class Message(NamedTuple):
-    """All that one task hands to tasks on one other rank."""
+    """All that one part hands to parts on one other pipeline rank."""
 
-    producer: Task
+    producer: Part
     source: int
     destination: int
 
 
+Subject = Part | Bucket | Message
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """One thing that a rank does, the same for every micro-batch.
+
+    It waits for whatever is still in flight among `frees`, and frees them. It then holds the device
+    for `seconds` while it reads and writes, and at last starts its `transfers`. What it has written
+    is in flight until those end.
+    """
+
+    code: str
+    subject: Subject
+    resource: Resource = field(default=Resource.COMMUNICATION, compare=False)
+    reads: tuple[Buffer, ...] = field(default=(), compare=False)
+    writes: tuple[Write, ...] = field(default=(), compare=False)
+    frees: tuple[Buffer, ...] = field(default=(), compare=False)
+    transfers: tuple[Transfer, ...] = field(default=(), compare=False)
+    seconds: float = field(default=0.0, compare=False)
+    scratch_bytes: int = field(default=0, compare=False)  # Held only while it runs.
+
+
+class Instruction(NamedTuple):
+    operation: Operation
+    microbatch: int = 0
+
+    @property
+    def code(self) -> str:
+        return self.operation.code
+
+
+class Footprint(NamedTuple):
+    """The bytes that a rank holds before a step begins, apart from optimizer state."""
+
+    stored: int
+    trained: int  # The share of `stored` that gets gradients.
+    resident: int  # Buffers and the batch.
+
+
 @dataclass(frozen=True)
 class Program:
-    ranks: Sequence[Sequence[Op]]
-    buckets: Sequence[tuple[int, ...]]  # Indices of packs.
-    messages: Sequence[Message]
+    """The instructions of each pipeline rank. Ranks that differ along other axes run the same.
+
+    Programs are equal if they do the same things in the same order, whatever those cost.
+    """
+
+    ranks: Sequence[Sequence[Instruction]]
+    structure: Structure
     stage_of: Sequence[int]  # By segment.
     rank_of: Sequence[int]  # By segment.
-    owners: Sequence[tuple[int, ...]]  # The ranks that store each pack.
+    owners: Sequence[tuple[int, ...]]  # By parameter group, the ranks that store it.
+    messages: Sequence[Message]
     microbatches: int
+    # By rank, the buffers that must exist when the step ends. No other may.
+    results: Sequence[Sequence[Buffer]] = field(compare=False)
+    footprints: Sequence[Footprint] = field(compare=False)
+
+    def instructions(self) -> Iterator[Instruction]:
+        for instructions in self.ranks:
+            yield from instructions
+
+    def describe(self, instruction: Instruction) -> str:
+        """In the model's own names."""
+        code, subject = instruction.code, instruction.operation.subject
+        if isinstance(subject, Bucket):
+            names = list(dict.fromkeys(self.structure.groups[g].name for g in subject.groups))
+            return f"{code} {', '.join(names if len(names) < 4 else [names[0], '…', names[-1]])}"
+        if isinstance(subject, Message):
+            return f"{code} {self.describe_part(subject.producer, instruction.microbatch)}"
+        part = self.describe_part(subject, instruction.microbatch)
+        return part if instruction.operation.resource is Resource.COMPUTE else f"{code} {part}"
+
+    def describe_part(self, part: Part, microbatch: int) -> str:
+        stage = f"stage {self.stage_of[part.segment]}, " if len(self.ranks) > 1 else ""
+        return f"{self.structure.name_of(part)} ({stage}micro-batch {microbatch})"
+
+    def __str__(self) -> str:
+        lines = []
+        for rank, instructions in enumerate(self.ranks):
+            lines.append(f"pipeline rank {rank}:" if len(self.ranks) > 1 else "every rank:")
+            lines += (f"  {self.describe(instruction)}" for instruction in instructions)
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -53,7 +171,7 @@ class Choices:
 
     cuts: tuple[int, ...]  # Stage s runs segments cuts[s] up to cuts[s + 1].
     levels: tuple[str, ...]  # Recomputation, by segment.
-    kept: frozenset[int]  # Packs that stay gathered between their uses.
+    kept: frozenset[int]  # Parameter groups that stay gathered between their uses.
     bucket_bytes: int
     window_bytes: int  # How far gathers run ahead, and reductions behind.
     # With 0, each segment's W follows its B at once, which holds the least memory. Otherwise a

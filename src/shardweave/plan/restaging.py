@@ -13,10 +13,9 @@ def stages(
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The cuts, and the rank of each stage. A segment runs where its parameters are."""
     allowed = [set(range(ranks)) for _ in structure.segments]
-    for pack, placed in zip(structure.packs, owners):
-        lookups = (task for task, table in structure.lookups if table in pack.parameters)
-        for task in (*pack.readers, *pack.writers, *lookups):
-            allowed[task.segment] &= set(placed)
+    for group, placed in zip(structure.groups, owners):
+        for part in group.users:
+            allowed[part.segment] &= set(placed)
     remedy = "Pass an example batch that takes this path, or use pipeline=1."
     if torn := [name for name, choice in zip(structure.segments, allowed) if not choice]:
         raise PlanError(
@@ -38,15 +37,16 @@ def in_waves(placement: Sequence[int], microbatches: int) -> Schedule:
     """An order for any placement. As in 1F1B, each micro-batch turns back as soon as it is through."""
     count = len(placement)
     spacing = 2 * max(map(placement.count, placement))  # The passes of the busiest rank.
-    timed = []
+    moments: dict[Action, int] = {}
     for microbatch in range(microbatches):
         start = microbatch * spacing
         for stage in range(count):
-            timed.append((start + stage, microbatch, 0, Action("F", stage, microbatch)))
             back = start + 2 * count - 1 - stage
-            timed.append((back, microbatch, 0, Action("B", stage, microbatch)))
-            timed.append((back, microbatch, 1, Action("W", stage, microbatch)))
-    actions = [action for *_, action in sorted(timed)]
+            moments[Action("F", stage, microbatch)] = start + stage
+            moments[Action("B", stage, microbatch)] = back
+            moments[Action("W", stage, microbatch)] = back
+    # The sort is stable, so at one moment the older micro-batch goes first, and B before its W.
+    actions = sorted(moments, key=moments.__getitem__)
     rows = [
         [a for a in actions if placement[a.stage] == rank] for rank in range(max(placement) + 1)
     ]

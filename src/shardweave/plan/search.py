@@ -4,19 +4,20 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 from shardweave.errors import PlanError
 from shardweave.plan import placement
 from shardweave.plan.buckets import natural_bucket_bytes
-from shardweave.plan.lowering import lower, stage_costs
+from shardweave.plan.lowering import lower
 from shardweave.plan.machine import Machine
-from shardweave.plan.plan import Plan, filling
+from shardweave.plan.operations import Operations
+from shardweave.plan.plan import Plan, breakdown
 from shardweave.plan.program import Choices
 from shardweave.plan.schedules import Costs, Schedule, catalog
 from shardweave.plan.simulator import simulate
-from shardweave.plan.workload import LEVELS, Task, Workload
+from shardweave.plan.workload import KINDS, LEVELS, Part, Workload
 from shardweave.report.units import size
 
 _AUTOMATIC = ("zbv", "zb1p", "zb2p", "v-half", "v-min", "1f1b")
@@ -28,6 +29,8 @@ _RESERVE = 0.02
 _GAIN = 1e-3
 _MOST_TRIALS = 150
 
+Owners = Sequence[tuple[int, ...]]  # By parameter group, the pipeline ranks that store it.
+
 
 @dataclass(frozen=True)
 class Request:
@@ -36,7 +39,7 @@ class Request:
     microbatches: int = 1
     schedule: str | Schedule = "auto"
     cuts: tuple[int, ...] | None = None
-    owners: Sequence[tuple[int, ...]] | None = None
+    owners: Owners | None = None
     levels: Sequence[str] = LEVELS  # Those allowed, from least recomputation to most.
     budget: int | None = None
     effort: int = 400_000  # Roughly, how many operations each schedule's search may simulate.
@@ -47,14 +50,43 @@ def assemble(
     machine: Machine,
     schedule: Schedule,
     choices: Choices,
-    owners: Sequence[tuple[int, ...]] | None = None,
+    owners: Owners | None = None,
 ) -> Plan:
     """The plan that follows from given decisions."""
-    costs = workload.mixed(choices.levels)
-    structure = workload.structure
-    program = lower(structure, schedule, choices, machine.layout, owners)
-    prediction = simulate(program, structure, costs, machine, workload.resident_bytes)
-    return Plan(workload, machine, schedule, choices, program, prediction)
+    return _assemble(Operations(workload, machine), schedule, choices, owners)
+
+
+def _assemble(
+    operations: Operations, schedule: Schedule, choices: Choices, owners: Owners | None
+) -> Plan:
+    program, machine = lower(operations, schedule, choices, owners), operations.machine
+    return Plan(
+        operations.workload, machine, schedule, choices, program, simulate(program, machine)
+    )
+
+
+def closest(workload: Workload, machine: Machine, request: Request) -> Plan:
+    """The fastest plan found within the budget, or the smallest if none fits."""
+    operations = Operations(workload, machine)
+    searches = [_Search(operations, request, each) for each in _schedules(machine, request)]
+    starts = {each: each.start() for each in searches}
+    searches.sort(key=lambda each: each.score(starts[each]))
+    plans = [each.improve(starts[each]) for each in searches[:2]]
+    return min(plans, key=lambda plan: _score(plan, request.budget))
+
+
+def _schedules(machine: Machine, request: Request) -> Sequence[str | Schedule]:
+    ranks = machine.layout.pipeline
+    if request.schedule != "auto":
+        return [request.schedule]
+    names = _AUTOMATIC if ranks > 1 else ("1f1b",)
+    if not request.cuts:
+        return names
+    return [name for name in names if len(catalog.placement(name, ranks)) == len(request.cuts) - 1]
+
+
+def fits(plan: Plan, budget: int | None) -> bool:
+    return _room(plan, budget) >= 0
 
 
 def require_fit(plan: Plan, budget: int) -> None:
@@ -62,127 +94,198 @@ def require_fit(plan: Plan, budget: int) -> None:
         needed = math.ceil(plan.prediction.peak_bytes / (1 - _RESERVE))
         raise PlanError(
             f"No plan fits a memory budget of {size(budget)} per rank. The smallest that would "
-            f"do is {size(needed)} ({needed} bytes): {filling(plan.prediction)}. "
+            f"do is {size(needed)} ({needed} bytes): {breakdown(plan.prediction)}. "
             "Raise the budget, shard over more ranks, or use more micro-batches."
         )
-
-
-def closest(workload: Workload, machine: Machine, request: Request) -> Plan:
-    """The fastest plan found within the budget, or the smallest if none fits."""
-    schedules: Sequence[str | Schedule] = [request.schedule]
-    if request.schedule == "auto":
-        schedules = _AUTOMATIC if machine.layout.pipeline > 1 else ["1f1b"]
-        if request.cuts:
-            stages, ranks = len(request.cuts) - 1, machine.layout.pipeline
-            schedules = [n for n in schedules if len(catalog.placement(str(n), ranks)) == stages]
-    searches = [_Search(workload, machine, request, schedule) for schedule in schedules]
-    starts = sorted(
-        ((each, each.start()) for each in searches), key=lambda pair: pair[0].score(pair[1])
-    )
-    plans = [each.improve(knobs) for each, knobs in starts[:2]]
-    return min(plans, key=lambda plan: _score(plan, request.budget))
-
-
-def fits(plan: Plan, budget: int | None) -> bool:
-    return not _score(plan, budget)[0]
 
 
 def _room(plan: Plan, budget: int | None) -> float:
     return budget * (1 - _RESERVE) - plan.prediction.peak_bytes if budget else math.inf
 
 
-def _score(plan: Plan, budget: int | None) -> tuple[float, float]:
-    peak, excess = plan.prediction.peak_bytes, max(0.0, -_room(plan, budget))
-    return excess, math.log(plan.prediction.step_seconds + 1e-12) + _THRIFT * math.log2(peak + 1)
+class _Score(NamedTuple):
+    """Less is better, and fitting the budget comes first."""
+
+    excess_bytes: float
+    cost: float  # The logarithm of the step's time, and a little for its memory.
 
 
-class _Knobs(NamedTuple):
+def _score(plan: Plan, budget: int | None) -> _Score:
+    seconds, peak = plan.prediction.step_seconds, plan.prediction.peak_bytes
+    cost = math.log(seconds + 1e-12) + _THRIFT * math.log2(peak + 1)
+    return _Score(max(0.0, -_room(plan, budget)), cost)
+
+
+class _Candidate(NamedTuple):
+    """A point of the search. Its two counts stand for a choice in each segment and each group."""
+
     cuts: placement.Cuts
-    rung: int  # How far up the ladder of recomputation.
-    freed: int  # How many packs, from the first on, are freed between uses.
+    recomputed: int  # How many times a segment's level has been raised, taking segments in turn.
+    freed: int  # How many parameter groups, from the first on, are freed between uses.
     bucket_bytes: int
     window_bytes: int
     deferred: int
 
-    def turned(self, name: str, value: Any) -> "_Knobs":
-        return self._replace(**{name: value})
+    def with_recomputed(self, count: int) -> "_Candidate":
+        return self._replace(recomputed=count)
+
+    def with_freed(self, count: int) -> "_Candidate":
+        return self._replace(freed=count)
 
 
 class _Search:
-    """Walks the edge of the budget coarsely, then improves one knob at a time."""
+    """For one schedule: walks the edge of the budget coarsely, then improves one setting at a time.
 
-    def __init__(
-        self, workload: Workload, machine: Machine, request: Request, schedule: str | Schedule
-    ) -> None:
-        self.workload, self.machine, self.request, self.wanted = (
-            workload,
-            machine,
-            request,
-            schedule,
-        )
-        structure = workload.structure
-        self.segments = len(structure.segments)
-        self.open_segments = [s for s in range(self.segments) if s not in workload.levels]
-        self.open_packs = [
+    It owns the plans that it has tried, and stops improving once there are enough of them.
+    """
+
+    def __init__(self, operations: Operations, request: Request, schedule: str | Schedule) -> None:
+        self._operations, self._request, self._wanted = operations, request, schedule
+        self._workload, self._machine = operations.workload, operations.machine
+        structure = self._workload.structure
+        self._segments = len(structure.segments)
+        # Those for which the user has not chosen.
+        self._open_segments = [s for s in range(self._segments) if s not in self._workload.levels]
+        self._open_groups = [
             index
-            for index, pack in enumerate(structure.packs)
-            if pack.keep is None and pack.gathered_bytes
+            for index, group in enumerate(structure.groups)
+            if group.keep is None and group.gathered_bytes
         ]
-        self.top = (len(request.levels) - 1) * len(self.open_segments) if structure.training else 0
-        readers = [task for pack in structure.packs for task in pack.readers]
-        self.weighted = tuple(sorted({t.segment for t in (*readers, *dict(structure.lookups))}))
+        raises = len(request.levels) - 1 if structure.training else 0
+        self._most_recomputed = raises * len(self._open_segments)
+        readers = (p for g in structure.groups for p in (*g.readers, *g.shard_readers))
+        self._weighted = tuple(sorted({part.segment for part in readers}))
         if isinstance(schedule, Schedule):
-            self.stages = schedule.placement
+            self._stages = schedule.placement
         else:
-            self.stages = catalog.placement(schedule, machine.layout.pipeline)
+            self._stages = catalog.placement(schedule, self._machine.layout.pipeline)
         # Trying other cuts is affordable only in a short pipeline.
-        self.recuts = not request.cuts and 1 < len(self.stages) <= 4 and request.microbatches <= 32
-        self.cuts = request.cuts or self._cut()
-        if machine.layout.pipeline > 1:  # Every rank must shed memory alike.
-            self.open_segments.sort(key=self._depth_in_stage)
-            self.open_packs.sort(
-                key=lambda i: min(
-                    self._depth_in_stage(t.segment) for t in structure.packs[i].readers
+        is_short = 1 < len(self._stages) <= 4 and request.microbatches <= 32
+        self._may_recut = is_short and not request.cuts
+        self._cuts = request.cuts or self._first_cuts()
+        if self._machine.layout.pipeline > 1:  # Every rank must shed memory alike.
+            self._open_segments.sort(key=self._depth_in_stage)
+            self._open_groups.sort(
+                key=lambda index: min(
+                    self._depth_in_stage(part.segment) for part in structure.groups[index].readers
                 )
             )
-        self.plans: dict[_Knobs, Plan] = {}
-        self.schedules: dict[tuple[placement.Cuts, int] | None, Schedule] = {}
-        self.trials = min(
-            max(4, request.effort // (5 * self.segments * request.microbatches)), _MOST_TRIALS
+        self._plans: dict[_Candidate, Plan] = {}
+        self._schedules: dict[tuple[placement.Cuts, int] | None, Schedule] = {}
+        affordable = request.effort // (5 * self._segments * request.microbatches)
+        self._trials = min(max(4, affordable), _MOST_TRIALS)
+
+    def start(self) -> _Candidate:
+        """The plain choice if it fits, or else the best of a few along the edge of the budget."""
+        layout = self._machine.layout
+        link = self._machine.links["shard" if layout.shard > 1 else "replicate"]
+        bucket = natural_bucket_bytes(link)
+        groups = self._workload.structure.groups
+        sizes = sorted(max(group.gathered_bytes, group.gradient_bytes) for group in groups)
+        typical = sizes[len(sizes) // 2] if sizes else 0
+        plain = _Candidate(
+            self._cuts,
+            recomputed=0,
+            freed=0,
+            bucket_bytes=bucket,
+            window_bytes=3 * max(bucket, typical),
+            deferred=1 if layout.pipeline > 1 else 0,
+        )
+        if self._fits(plain):
+            return plain
+        return min(islice(self._frontier(plain), max(4, self._trials // 4)), key=self.score)
+
+    def improve(self, best: _Candidate) -> Plan:
+        while better := self._first_better(best):
+            best = better
+        return self._plan(best)
+
+    def score(self, candidate: _Candidate) -> _Score:
+        return _score(self._plan(candidate), self._request.budget)
+
+    def _fits(self, candidate: _Candidate) -> bool:
+        return fits(self._plan(candidate), self._request.budget)
+
+    # From a candidate to its plan
+
+    def _plan(self, candidate: _Candidate) -> Plan:
+        if candidate not in self._plans:
+            schedule, costs = self._schedule(candidate)
+            choices = Choices(
+                cuts=candidate.cuts,
+                levels=self._levels(candidate.recomputed),
+                kept=self._kept(candidate.freed),
+                bucket_bytes=candidate.bucket_bytes,
+                window_bytes=candidate.window_bytes,
+                deferred=candidate.deferred,
+                pace=tuple(tuple(map(stage.time, KINDS)) for stage in costs),
+            )
+            owners = self._request.owners
+            self._plans[candidate] = _assemble(self._operations, schedule, choices, owners)
+        return self._plans[candidate]
+
+    def _levels(self, recomputed: int) -> tuple[str, ...]:
+        laps, extra = divmod(recomputed, len(self._open_segments) or 1)
+        levels = dict(self._workload.levels)
+        for turn, segment in enumerate(self._open_segments):
+            levels[segment] = self._request.levels[laps + 1 if turn < extra else laps]
+        return tuple(levels[segment] for segment in range(self._segments))
+
+    def _kept(self, freed: int) -> frozenset[int]:
+        chosen = set(self._open_groups[:freed])
+        return frozenset(
+            index
+            for index, group in enumerate(self._workload.structure.groups)
+            if not group.gathered_bytes
+            or (index not in chosen if group.keep is None else group.keep)
         )
 
-    def _depth_in_stage(self, segment: int) -> int:
-        return segment - max(cut for cut in self.cuts if cut <= segment)
-
-    def _levels(self, rung: int) -> tuple[str, ...]:
-        laps, more = divmod(rung, len(self.open_segments) or 1)
-        chosen = {
-            s: self.request.levels[laps + (i < more)] for i, s in enumerate(self.open_segments)
-        }
-        return tuple({**chosen, **self.workload.levels}[s] for s in range(self.segments))
-
-    def _stage_costs(self, cuts: Sequence[int], rung: int) -> list[Costs]:
-        costs = self.workload.mixed(self._levels(rung))
-        middle = costs[Task("F", self.segments // 2)]
-        hop = self.machine.links["pipeline"].seconds(
-            max((i.nbytes for i in middle.inputs), default=0)
-        )
-        return stage_costs(costs, cuts, hop)
+    def _schedule(self, candidate: _Candidate) -> tuple[Schedule, list[Costs]]:
+        """A schedule, and the costs that pace its messages."""
+        # The plan of last resort heeds no timing, so the budget it names also does next time.
+        is_timed = candidate.window_bytes > 0
+        even = [Costs(1, 1, 1)] * len(self._stages)
+        # Recomputation lengthens B; a schedule is searched again only for a large change.
+        quarters = round(4 * candidate.recomputed / (self._most_recomputed or 1))
+        key = (candidate.cuts, quarters) if is_timed else None
+        if key not in self._schedules:
+            rounded = quarters * self._most_recomputed // 4
+            costs = self._stage_costs(candidate.cuts, rounded) if is_timed else even
+            effort = min(self._request.effort // 8, 200 * len(costs) * self._request.microbatches)
+            self._schedules[key] = self._build(costs, effort)
+        pace = self._stage_costs(candidate.cuts, candidate.recomputed) if is_timed else even
+        return self._schedules[key], pace
 
     def _build(self, costs: list[Costs], effort: int) -> Schedule:
-        if isinstance(self.wanted, Schedule):
-            return self.wanted
-        sizes = self.machine.layout.pipeline, self.request.microbatches
-        return catalog.make(self.wanted, *sizes, costs, effort=effort, by_finish=True)
+        if isinstance(self._wanted, Schedule):
+            return self._wanted
+        ranks, microbatches = self._machine.layout.pipeline, self._request.microbatches
+        return catalog.make(self._wanted, ranks, microbatches, costs, effort=effort, by_finish=True)
 
-    def _cut(self) -> placement.Cuts:
-        costs = self.workload.mixed(self._levels(0))
-        seconds = [sum(costs[Task(k, s)].seconds for k in "FBW") for s in range(self.segments)]
-        cuts = placement.balance(tuple(seconds), self.stages, self.weighted)
+    def _stage_costs(self, cuts: Sequence[int], recomputed: int) -> list[Costs]:
+        levels = self._levels(recomputed)
+        seconds, middle = self._workload.seconds_at(levels), self._segments // 2
+        typical = self._workload.costs[levels[middle]][Part("F", middle)].inputs
+        hop = self._machine.links["pipeline"].seconds(max((t.nbytes for t in typical), default=0))
+        stages = []
+        for first, end in pairwise(cuts):
+            f, b, w = (sum(seconds[kind][first:end]) for kind in KINDS)
+            stages.append(Costs(f, b, w, hop))
+        return stages
 
-        def finish(candidate: placement.Cuts) -> float:
-            times = self._stage_costs(candidate, 0)
-            schedule = self._build(times, 30 * len(self.stages) * self.request.microbatches)
+    # Cuts
+
+    def _depth_in_stage(self, segment: int) -> int:
+        return segment - max(cut for cut in self._cuts if cut <= segment)
+
+    def _first_cuts(self) -> placement.Cuts:
+        by_kind = self._workload.seconds_at(self._levels(0))
+        seconds = tuple(f + b + w for f, b, w in zip(*by_kind.values()))
+        cuts = placement.balance(seconds, self._stages, self._weighted)
+
+        def finish(other: placement.Cuts) -> float:
+            times = self._stage_costs(other, 0)
+            schedule = self._build(times, 30 * len(self._stages) * self._request.microbatches)
             return max(end for _, end in schedule.timeline(times).values())
 
         # Even loads are not all: a short first stage, say, starts the other ranks sooner.
@@ -192,119 +295,81 @@ class _Search:
         self, cuts: placement.Cuts, cost: Callable[[placement.Cuts], float], moves: int
     ) -> placement.Cuts:
         @functools.cache
-        def badness(candidate: placement.Cuts) -> tuple[int, int, float]:
-            return *placement.vacancies(candidate, self.stages, self.weighted), cost(candidate)
+        def badness(other: placement.Cuts) -> tuple[int, int, float]:
+            return *placement.vacancies(other, self._stages, self._weighted), cost(other)
 
-        for _ in range(moves if self.recuts else 0):
+        for _ in range(moves if self._may_recut else 0):
             cuts = min([cuts, *placement.neighbours(cuts)], key=badness)
         return cuts
 
-    def _schedule(self, knobs: _Knobs) -> tuple[Schedule, list[Costs]]:
-        """A schedule, and the costs that pace its messages."""
-        # The plan of last resort heeds no timing, so the budget it names also does next time.
-        is_timed = knobs.window_bytes > 0
-        even = [Costs(1, 1, 1)] * len(self.stages)
-        # Recomputation lengthens B; a schedule is searched again only for a large change.
-        quarter = round(4 * knobs.rung / (self.top or 1))
-        key = (knobs.cuts, quarter) if is_timed else None
-        if key not in self.schedules:
-            costs = self._stage_costs(knobs.cuts, quarter * self.top // 4) if is_timed else even
-            effort = min(self.request.effort // 8, 200 * len(costs) * self.request.microbatches)
-            self.schedules[key] = self._build(costs, effort)
-        return self.schedules[key], self._stage_costs(knobs.cuts, knobs.rung) if is_timed else even
+    # The edge of the budget
 
-    def plan(self, knobs: _Knobs) -> Plan:
-        if knobs not in self.plans:
-            schedule, costs = self._schedule(knobs)
-            freed = set(self.open_packs[: knobs.freed])
-            kept = frozenset(
-                index
-                for index, pack in enumerate(self.workload.structure.packs)
-                if not pack.gathered_bytes
-                or (index not in freed if pack.keep is None else pack.keep)
-            )
-            pace = tuple(tuple(map(stage.time, "FBW")) for stage in costs)
-            choices = Choices(knobs.cuts, self._levels(knobs.rung), kept, *knobs[3:], pace)
-            self.plans[knobs] = assemble(
-                self.workload, self.machine, schedule, choices, self.request.owners
-            )
-        return self.plans[knobs]
+    def _frontier(self, start: _Candidate) -> Iterator[_Candidate]:
+        """The smallest plan, and then plans that save just enough memory in different ways."""
+        groups = len(self._open_groups)
+        smallest = _Candidate(
+            self._cuts, self._most_recomputed, groups, bucket_bytes=1, window_bytes=0, deferred=0
+        )
+        # Where cuts that even out time leave a rank too full, they move just far enough.
+        cuts = self._recut(
+            self._cuts,
+            lambda cuts: self.score(smallest._replace(cuts=cuts)).excess_bytes,
+            moves=0 if self._fits(smallest) else self._trials // 4,
+        )
+        smallest, start = smallest._replace(cuts=cuts), start._replace(cuts=cuts)
+        yield smallest
+        if not self._fits(smallest):
+            return
+        lean = start._replace(deferred=0)
+        bases = dict.fromkeys([start, lean, lean._replace(window_bytes=start.window_bytes // 3)])
+        for freed in (groups, 0, groups // 2):
+            for base in bases:
+                found = self._least(base.with_freed(freed).with_recomputed, self._most_recomputed)
+                yield found if found.recomputed else self._least(found.with_freed, freed)
 
-    def score(self, knobs: _Knobs) -> tuple[float, float]:
-        return _score(self.plan(knobs), self.request.budget)
+    def _least(self, candidate_at: Callable[[int], _Candidate], most: int) -> _Candidate:
+        """About the lowest count up to `most` that fits; the highest if none does."""
 
-    def _least(self, knobs: _Knobs, name: str, top: int) -> _Knobs:
-        """About the lowest setting up to `top` that fits; the highest if none does."""
+        def room(count: int) -> float:
+            return _room(self._plan(candidate_at(count)), self._request.budget)
 
-        def room(value: int) -> float:
-            return _room(self.plan(knobs.turned(name, value)), self.request.budget)
-
-        low, high = 0, top
-        if room(top) >= 0 and room(0) >= 0:
+        low, high = 0, most
+        if room(most) >= 0 and room(0) >= 0:
             high = 0
-        # Memory falls about evenly with either setting, so interpolating beats halving.
-        while room(high) >= 0 and high - low > 1 + top // self.trials // 2:
+        # Memory falls about evenly with either count, so interpolating beats halving.
+        while room(high) >= 0 and high - low > 1 + most // self._trials // 2:
             guess = math.ceil(low + (high - low) * room(low) / (room(low) - room(high)))
             margin = max(1, (high - low) // 8)
             guess = min(max(guess, low + margin), high - margin)
             low, high = (guess, high) if room(guess) < 0 else (low, guess)
-        return knobs.turned(name, high)
+        return candidate_at(high)
 
-    def _frontier(self, start: _Knobs) -> Iterator[_Knobs]:
-        packs = len(self.open_packs)
-        smallest = _Knobs(self.cuts, self.top, packs, bucket_bytes=1, window_bytes=0, deferred=0)
-        # Where cuts that even out time leave a rank too full, they move just far enough.
-        cuts = self._recut(
-            self.cuts,
-            lambda cuts: self.score(smallest._replace(cuts=cuts))[0],
-            moves=self.trials // 4 if self.score(smallest)[0] else 0,
-        )
-        smallest, start = smallest._replace(cuts=cuts), start._replace(cuts=cuts)
-        yield smallest
-        if self.score(smallest)[0]:
-            return
-        lean = start._replace(deferred=0)
-        bases = dict.fromkeys([start, lean, lean._replace(window_bytes=start.window_bytes // 3)])
-        for freed in (packs, 0, packs // 2):
-            for base in bases:
-                knobs = self._least(base._replace(freed=freed), "rung", self.top)
-                yield knobs if knobs.rung else self._least(knobs, "freed", freed)
+    # Local search
 
-    def _moves(self, knobs: _Knobs) -> Iterator[_Knobs]:
+    def _first_better(self, best: _Candidate) -> _Candidate | None:
+        excess_bytes, cost = self.score(best)
+        for move in self._moves(best):
+            if len(self._plans) >= self._trials:
+                return None
+            if self.score(move) < _Score(excess_bytes, cost - _GAIN):
+                return move
+        return None
+
+    def _moves(self, best: _Candidate) -> Iterator[_Candidate]:
         for factor in (2, 0.5, 4, 0.25):
-            yield knobs._replace(window_bytes=int(max(knobs.window_bytes, 2**16) * factor))
-            yield knobs._replace(bucket_bytes=int(max(knobs.bucket_bytes * factor, 1)))
-        for name, top in (("freed", len(self.open_packs)), ("rung", self.top)):
-            for step in (top, top // 2, top // 4, top // 8, 1):
-                for value in (getattr(knobs, name) - step, getattr(knobs, name) + step):
-                    if name == "freed" or value < knobs.rung or self.score(knobs)[0]:
-                        yield knobs.turned(name, min(max(value, 0), top))
-        if self.machine.layout.pipeline == 1 and self.workload.structure.training:
-            yield from (knobs._replace(deferred=n) for n in (0, 1, 2, 4, 8) if n < self.segments)
+            yield best._replace(window_bytes=int(max(best.window_bytes, 2**16) * factor))
+            yield best._replace(bucket_bytes=int(max(best.bucket_bytes * factor, 1)))
+        yield from map(best.with_freed, _nearby(best.freed, len(self._open_groups)))
+        for count in _nearby(best.recomputed, self._most_recomputed):
+            # More recomputation is never faster, so it is tried only to fit.
+            if count < best.recomputed or not self._fits(best):
+                yield best.with_recomputed(count)
+        if self._machine.layout.pipeline == 1 and self._workload.structure.training:
+            yield from (best._replace(deferred=n) for n in (0, 1, 2, 4, 8) if n < self._segments)
 
-    def start(self) -> _Knobs:
-        layout = self.machine.layout
-        bucket = natural_bucket_bytes(
-            self.machine.links["shard" if layout.shard > 1 else "replicate"]
-        )
-        sizes = sorted(
-            max(p.gathered_bytes, p.gradient_bytes) for p in self.workload.structure.packs
-        )
-        typical = sizes[len(sizes) // 2] if sizes else 0
-        best = _Knobs(self.cuts, 0, 0, bucket, 3 * max(bucket, typical), int(layout.pipeline > 1))
-        if self.score(best)[0]:
-            best = min(islice(self._frontier(best), max(4, self.trials // 4)), key=self.score)
-        return best
 
-    def improve(self, best: _Knobs) -> Plan:
-        improved = True
-        while improved:
-            improved = False
-            for move in self._moves(best):
-                if len(self.plans) >= self.trials:
-                    break
-                excess, time = self.score(best)
-                if self.score(move) < (excess, time - _GAIN):
-                    best, improved = move, True
-                    break
-        return self.plan(best)
+def _nearby(count: int, most: int) -> Iterator[int]:
+    """Other counts from 0 to `most`, the farthest first."""
+    for step in (most, most // 2, most // 4, most // 8, 1):
+        yield max(count - step, 0)
+        yield min(count + step, most)

@@ -1,11 +1,15 @@
 """A training step as the planner sees it: tasks, what they read and write, and their costs."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 # How much of a segment's forward pass is run again in backward, from least to most.
 LEVELS = ("none", "cheap", "full")
+# Forward, the backward that earlier segments wait for, and the weight gradients that can wait.
+KINDS = ("F", "B", "W")
 
 
 class Task(NamedTuple):
@@ -15,104 +19,192 @@ class Task(NamedTuple):
     segment: int
 
 
+class Part(NamedTuple):
+    """A stretch of compute within a task, or one collective between two such stretches.
+
+    A task begins and ends with compute, which may be empty. So with n collectives it has 2n + 1
+    parts, and with none it is its own only part.
+    """
+
+    kind: str
+    segment: int
+    number: int = 0
+
+    @property
+    def task(self) -> Task:
+        return Task(self.kind, self.segment)
+
+
+class Dependency(NamedTuple):
+    """One part reads what another has made, for the same micro-batch."""
+
+    producer: Part
+    consumer: Part
+
+
+class CollectivePart(NamedTuple):
+    """All that the planner knows of a collective that a pass has put into the graph."""
+
+    part: Part
+    name: str
+    axis: str
+    purpose: str  # Collectives of one axis and purpose share a communicator, and so a queue.
+
+
 @dataclass(frozen=True)
-class Pack:
-    """The parameters of one unit that the same tasks read and write. It moves as a whole."""
+class ParamGroup:
+    """The parameters of one unit that the same segments use. They are gathered and freed together."""
 
     name: str
     parameters: tuple[str, ...]
     trained: tuple[str, ...]  # Those that get a gradient.
-    readers: tuple[Task, ...]
-    writers: tuple[Task, ...]
-    gathered_bytes: int  # The sharded parameters, whole, in the dtype they compute in.
-    scattered_bytes: int  # Their gradients, whole, in the dtype they are reduced in.
-    replicated_bytes: int  # The gradients of parameters that every rank holds whole.
+    readers: tuple[Part, ...]  # They need it gathered.
+    writers: tuple[Part, ...]  # They add to its gradient, which must then be reduced.
+    gathered_bytes: int  # The sharded parameters once gathered, in the dtype they compute in.
+    scattered_bytes: int  # Their gradients before the reduce-scatter, in the dtype of that.
+    replicated_bytes: int  # The gradients of the parameters that are not gathered.
     stored_bytes: int  # One rank's share of the parameters.
     trained_bytes: int  # One rank's share of those that get gradients.
     keep: bool | None = None  # Whether it stays gathered, where the user has said.
-    cast_bytes: int = 0  # The copies of unsharded parameters that compute in another dtype.
+    cast_bytes: int = 0  # The copies of replicated parameters that compute in another dtype.
     # The parts of `gathered_bytes` and `scattered_bytes` that are copied on their way through NCCL.
     packed_weight_bytes: int = 0
     packed_gradient_bytes: int = 0
     early_gradient_bytes: int = 0  # Of the gradients that B writes, which need not wait for W.
+    # Collectives that read the stored shards, and that add to their gradient after its reduction.
+    shard_readers: tuple[Part, ...] = ()
+    shard_writers: tuple[Part, ...] = ()
 
     @property
     def gradient_bytes(self) -> int:
         return self.scattered_bytes + self.replicated_bytes
 
+    @property
+    def users(self) -> tuple[Part, ...]:
+        """The parts that must run on a pipeline rank that stores it."""
+        return (*self.readers, *self.writers, *self.shard_readers, *self.shard_writers)
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "ParamGroup":
+        fields = dict(data)
+        for key in ("parameters", "trained"):
+            fields[key] = tuple(data[key])
+        for key in ("readers", "writers", "shard_readers", "shard_writers"):
+            fields[key] = tuple(Part(*part) for part in data[key])
+        return cls(**fields)
+
 
 @dataclass(frozen=True)
 class Structure:
-    """All that decides the order of collectives. It is the same for every input shape."""
+    """All that decides the order of collectives.
+
+    No input shape and no level of recomputation changes it, so ranks with different batches can
+    run one plan.
+    """
 
     segments: tuple[str, ...]
-    packs: tuple[Pack, ...]
-    links: tuple[tuple[Task, Task], ...]  # Producer and consumer.
-    lookups: tuple[tuple[Task, str], ...]  # Tasks that exchange rows of a table, and the table.
+    groups: tuple[ParamGroup, ...]
+    dependencies: tuple[Dependency, ...]
+    collectives: tuple[CollectivePart, ...]
     training: bool
+
+    @functools.cached_property
+    def _collectives_in(self) -> Counter[Task]:
+        return Counter(collective.part.task for collective in self.collectives)
+
+    def parts_of(self, task: Task) -> list[Part]:
+        return [Part(*task, number) for number in range(2 * self._collectives_in[task] + 1)]
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        """All that a step runs for each micro-batch."""
+        kinds = KINDS if self.training else ("F",)
+        tasks = (Task(kind, segment) for segment in range(len(self.segments)) for kind in kinds)
+        return [part for task in tasks for part in self.parts_of(task)]
+
+    def name_of(self, part: Part) -> str:
+        """In the model's own names, as in "B of layers.3"."""
+        name = f"{part.kind} of {self.segments[part.segment]}"
+        if not self._collectives_in[part.task]:
+            return name
+        for collective in self.collectives:
+            if collective.part == part:
+                return f"{collective.name} in {name}"
+        return f"{name}, part {part.number}"
 
     def to_data(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Structure":
-        def pack(fields: Mapping[str, Any]) -> Pack:
-            tasks = {key: tuple(Task(*t) for t in fields[key]) for key in ("readers", "writers")}
-            names = {key: tuple(fields[key]) for key in ("parameters", "trained")}
-            return Pack(**{**fields, **tasks, **names})
-
         return cls(
             tuple(data["segments"]),
-            tuple(map(pack, data["packs"])),
-            tuple((Task(*producer), Task(*consumer)) for producer, consumer in data["links"]),
-            tuple((Task(*task), table) for task, table in data["lookups"]),
+            tuple(map(ParamGroup.from_data, data["groups"])),
+            tuple(
+                Dependency(Part(*first), Part(*second)) for first, second in data["dependencies"]
+            ),
+            tuple(CollectivePart(Part(*part), *rest) for part, *rest in data["collectives"]),
             data["training"],
         )
 
 
 class Input(NamedTuple):
-    value: int
-    producer: Task
+    """A tensor that a part gets from another."""
+
+    value: int  # Its number in the graph.
+    producer: Part
     nbytes: int
 
 
 @dataclass(frozen=True)
 class Cost:
-    """One task for one micro-batch."""
+    """One part for one micro-batch."""
 
-    seconds: float = 0.0
+    seconds: float = 0.0  # Of compute.
     peak_bytes: int = 0  # The most it has allocated at once, its results included.
     inputs: tuple[Input, ...] = ()
-    wire_bytes: int = 0  # What a lookup exchanges.
+    payload_bytes: int = 0  # What a collective deals out among its ranks.
+
+
+Costs = Mapping[str, Mapping[Part, Cost]]  # By level of recomputation.
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A structure, with what its parts cost for the largest micro-batch."""
+
     structure: Structure
-    costs: Mapping[str, Mapping[Task, Cost]]  # By level of recomputation.
+    costs: Costs
     resident_bytes: int = 0  # Buffers and the batch.
-    levels: Mapping[int, str] = field(default_factory=dict)  # Where the user has chosen one.
+    levels: Mapping[int, str] = field(
+        default_factory=dict
+    )  # By segment, where the user has chosen.
 
-    def mixed(self, levels: Sequence[str]) -> dict[Task, Cost]:
-        """Each task's cost when segment i is recomputed at `levels[i]`."""
-        tasks = (Task(kind, segment) for segment in range(len(levels)) for kind in "FBW")
-        return {task: self.costs[levels[task.segment]].get(task, Cost()) for task in tasks}
+    def costs_at(self, levels: Sequence[str]) -> Iterator[tuple[Part, Cost]]:
+        """Each part's cost when segment i is recomputed at `levels[i]`."""
+        for part in self.structure.parts:
+            yield part, self.costs[levels[part.segment]][part]
+
+    def seconds_at(self, levels: Sequence[str]) -> dict[str, list[float]]:
+        """The compute of each kind of task, by segment."""
+        seconds = {kind: [0.0] * len(levels) for kind in KINDS}
+        for part, cost in self.costs_at(levels):
+            seconds[part.kind][part.segment] += cost.seconds
+        return seconds
 
 
-def costs_to_data(costs: Mapping[str, Mapping[Task, Cost]]) -> dict[str, Any]:
+def costs_to_data(costs: Costs) -> dict[str, Any]:
     return {
-        level: [
-            [task, c.seconds, c.peak_bytes, c.inputs, c.wire_bytes] for task, c in table.items()
-        ]
+        level: [[part, vars(cost)] for part, cost in table.items()]
         for level, table in costs.items()
     }
 
 
-def costs_from_data(data: Mapping[str, Any]) -> dict[str, dict[Task, Cost]]:
+def costs_from_data(data: Mapping[str, Any]) -> Costs:
+    def cost(fields: Mapping[str, Any]) -> Cost:
+        inputs = (Input(value, Part(*part), nbytes) for value, part, nbytes in fields["inputs"])
+        return Cost(**{**fields, "inputs": tuple(inputs)})
+
     return {
-        level: {
-            Task(*task): Cost(seconds, peak, tuple(Input(v, Task(*p), n) for v, p, n in ins), wire)
-            for task, seconds, peak, ins, wire in rows
-        }
-        for level, rows in data.items()
+        level: {Part(*part): cost(fields) for part, fields in rows} for level, rows in data.items()
     }

@@ -1,7 +1,12 @@
-"""The one exchange between hosts in a steady step. Its size does not grow with the ranks."""
+"""How ranks come to run the same plan.
+
+A steady step has one exchange between hosts, whose size does not grow with the ranks. Structures
+themselves are compared only when a plan is made.
+"""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +14,9 @@ import torch
 from shardweave.capture import batches
 from shardweave.capture.batches import Microbatch
 from shardweave.comm.control import union
-from shardweave.errors import RankError
+from shardweave.errors import RankError, listing
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.plan.workload import Structure
 from shardweave.runtime.fallback import Refusal
 
 
@@ -19,21 +25,26 @@ class Proposal(NamedTuple):
 
     refusal: Refusal | None  # Why it cannot be captured.
     microbatches: int
-    cores: list[str]  # Digests of its graphs' structures, without their links.
-    keys: list[str]  # Digests of all in them that a plan depends on.
+    paths: list[str]  # Those of its graphs. See `PreparedGraph` for these and the keys.
+    keys: list[str]
     accumulates: bool  # Whether `.grad` still holds an earlier step's gradients.
     toggled: dict[str, bool]  # Its parameters' `requires_grad`, where other stages are yet to hear.
+
+    @classmethod
+    def from_data(cls, data: Sequence[Any]) -> "Proposal":
+        refusal, *rest = data
+        return cls(Refusal(*refusal) if refusal else None, *rest)
 
 
 def occasion_of(training: bool) -> str:
     return "starting a training step" if training else "starting an evaluation step"
 
 
-def batch_checksum(parts: Sequence[Microbatch], on_host: bool, on_device: bool) -> int:
+def batch_checksum(microbatches: Sequence[Microbatch], on_host: bool, on_device: bool) -> int:
     """Of the tensors' shapes, and of the values of those that lie where the flags say."""
     checksum = 0
-    for data, _ in parts:
-        for tensor in batches.tensors_in(data):
+    for microbatch in microbatches:
+        for tensor in batches.tensors_in(microbatch.data):
             checksum = zlib.crc32(repr(tensor.shape).encode(), checksum)
             if on_host if tensor.is_cpu else on_device:
                 flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
@@ -58,10 +69,56 @@ def exchange(
     control, occasion = mesh.control, occasion_of(training)
     merged = control.fold(occasion, {"proposals": [own], "balance": balance}, merge, failure)
     if merged["balance"]:
-        checksums, width = control.share(occasion, checksum), mesh.data.size
+        checksums, width = control.share(occasion, checksum), mesh.first_index_of(1)
         stray = next(at for at, each in enumerate(checksums) if each != checksums[at % width])
         raise RankError(
             f"Rank {control.ranks[stray]} got another batch than the first rank of its pipeline. "
             "Choose each rank's data by data_rank(mesh), not by its rank."
         )
-    return [Proposal(each[0] and Refusal(*each[0]), *each[1:]) for each in merged["proposals"]]
+    return list(map(Proposal.from_data, merged["proposals"]))
+
+
+class _Path(NamedTuple):
+    """The way that some micro-batch takes through the model."""
+
+    rank: int
+    structure: Structure
+
+    def uses(self) -> set[str]:
+        groups = self.structure.groups
+        read = {name for group in groups if group.readers for name in group.parameters}
+        trained = {f"the gradient of {name}" for group in groups for name in group.trained}
+        collectives = {collective.name for collective in self.structure.collectives}
+        return {*self.structure.segments, *read, *trained, *collectives}
+
+
+def common_structure(mesh: ParallelMesh, structures: Iterable[Structure]) -> Structure:
+    """One structure for every micro-batch of every rank, with the dependencies of them all."""
+    own = [structure.to_data() for structure in dict.fromkeys(structures)]
+    shared = zip(mesh.control.ranks, mesh.control.share("planning a step", own))
+    paths = [_Path(rank, Structure.from_data(data)) for rank, each in shared for data in each]
+    first = paths[0].structure
+    for path in paths:
+        if replace(path.structure, dependencies=first.dependencies) != first:
+            raise RankError(_difference(paths[0], path))
+    dependencies = {each for path in paths for each in path.structure.dependencies}
+    return replace(first, dependencies=tuple(sorted(dependencies)))
+
+
+def _difference(first: _Path, second: _Path) -> str:
+    for group, twin in zip(first.structure.groups, second.structure.groups):
+        if group.parameters == twin.parameters and group.stored_bytes != twin.stored_bytes:
+            return (
+                f"Ranks {first.rank} and {second.rank} hold {listing(group.parameters, 3)} in "
+                "different dtypes. Cast the model alike on every rank, and a pipelined one before "
+                "parallelize()."
+            )
+    if first.uses() <= second.uses():
+        first, second = second, first
+    only = sorted(first.uses() - second.uses(), key=lambda name: (len(name), name))
+    what = f"uses {listing(only, 3)}, which" if only else "runs its modules in an order that"
+    return (
+        f"Ranks take different paths through the model: rank {first.rank} {what} a micro-batch of "
+        f"rank {second.rank} does not. Run the same modules on every rank, if need be on an empty "
+        "input."
+    )

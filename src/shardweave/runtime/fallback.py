@@ -15,9 +15,16 @@ _MOST_FIRST_CALLS = 4
 
 
 class Refusal(NamedTuple):
+    """Why no graph can stand for a step."""
+
     reason: str
     is_lasting: bool = True  # Or else the next step is captured afresh.
     changes_state: bool = False
+
+    @property
+    def is_setup(self) -> bool:
+        """Whether the step only sets something up, as a first call may."""
+        return self.changes_state and not self.is_lasting
 
     @classmethod
     def of(cls, error: CaptureError) -> "Refusal":
@@ -25,6 +32,8 @@ class Refusal(NamedTuple):
 
 
 class Fallback:
+    """Remembers which steps run eagerly, and warns once of each reason."""
+
     def __init__(self, sharding: Sharding, options: Options) -> None:
         self._sharding, self._options = sharding, options
         self.lasting: dict[bool, Refusal] = {}  # For training and for evaluation.
@@ -35,7 +44,8 @@ class Fallback:
     def accept(self, refusal: Refusal, training: bool) -> None:
         """Prepare to run eagerly, or raise if that cannot do what was asked. All ranks agree."""
         self._refuse_what_needs_a_graph(refusal, training)
-        self._first_calls += refusal.changes_state and not refusal.is_lasting
+        if refusal.is_setup:
+            self._first_calls += 1
         if refusal.is_lasting or (refusal.changes_state and self._first_calls > _MOST_FIRST_CALLS):
             self.lasting[training] = refusal
         if training:
@@ -51,8 +61,9 @@ class Fallback:
             )
 
     def _refuse_what_needs_a_graph(self, refusal: Refusal, training: bool) -> None:
-        is_setup = refusal.changes_state and not refusal.is_lasting
-        remedy = "run the model once before parallelize()" if is_setup else "change that line"
+        remedy = (
+            "run the model once before parallelize()" if refusal.is_setup else "change that line"
+        )
         if self._sharding.mesh.layout.pipeline > 1:
             raise CaptureError(
                 f"{refusal.reason} A pipeline needs a graph: {remedy}, or use pipeline=1."

@@ -2,11 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-from shardweave import _torch, ir
+from shardweave import _torch
 from shardweave.devices import Device
 from shardweave.errors import ShardweaveWarning, UsageError
 from shardweave.ir.codegen import Listing
@@ -17,6 +16,7 @@ _WORTH_FUSING = 3
 
 
 def wants_compiling(compile: bool | str, hardware: Device) -> bool:
+    """What the `compile` option comes to on this device."""
     if compile not in (True, False, "auto"):
         raise UsageError(f"compile={compile!r}: use True, False or 'auto'.")
     if not compile or hardware.has_compiler():
@@ -29,19 +29,20 @@ def wants_compiling(compile: bool | str, hardware: Device) -> bool:
 
 
 class Kernels:
+    """Owns a step's kernels. Listings with one key share one, so equal blocks compile once."""
+
     def __init__(self, compiling: bool) -> None:
         self.compiling = compiling
         self.compilations = 0
-        self._made: dict[Any, Kernel] = {}
+        self._made: dict[tuple[str, _torch.FakeTensorMode | None], Kernel] = {}
 
     def get(self, listing: Listing, mode: _torch.FakeTensorMode) -> Kernel:
         # Code for symbolic sizes holds only under the conditions of the trace it was made for.
         key = listing.key, mode if listing.sizes else None
         if key not in self._made:
-            light = sum(not ir.is_heavy(node.op) for node in listing.nodes)
-            compiled = (
-                self._compile(listing, mode) if self.compiling and light >= _WORTH_FUSING else None
-            )
+            light = sum(not node.is_heavy for node in listing.nodes)
+            is_worthwhile = self.compiling and light >= _WORTH_FUSING
+            compiled = self._compile(listing, mode) if is_worthwhile else None
             self._made[key] = compiled or listing.module().forward
         return self._made[key]
 

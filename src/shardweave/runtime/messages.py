@@ -13,6 +13,7 @@ from shardweave.ir import TensorMeta
 
 
 def _memory(tensor: Tensor) -> Tensor:
+    """All the storage that a tensor spans, as one row."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
 

@@ -21,9 +21,13 @@ from shardweave.wrap import names, policies
 # With this many blocks for each pipeline rank, cuts between whole blocks balance well.
 _EVEN_ENOUGH = 8
 
+SavedPlan = Plan | str | os.PathLike[str]  # A plan, its JSON, or a file that holds that.
+
 
 @dataclass(frozen=True)
 class Options:
+    """Every rank has the same, or `parallelize` refuses to start."""
+
     microbatches: int
     schedule: str | Schedule
     levels: tuple[str, ...]  # Of recomputation: those the planner may choose from.
@@ -39,33 +43,21 @@ class Options:
         sharding: Sharding,
         *,
         microbatches: int = 1,
-        schedule: Any = "auto",
-        recompute: Any = "auto",
+        schedule: object = "auto",
+        recompute: object = "auto",
         memory_budget: int | str | None = None,
         compile: bool | str = "auto",
         split_points: Sequence[str] = (),
-        plan: Any = None,
+        plan: SavedPlan | None = None,
     ) -> "Options":
         if type(microbatches) is not int or microbatches < 1:
             raise UsageError(f"microbatches={microbatches!r}: give a whole number from 1 up.")
         compiling = wants_compiling(compile, sharding.mesh.hardware)
-        fixed = {name: s.recompute for name, s in sharding.settings.items() if s.recompute}
+        fixed: dict[str, str] = {}
         if not isinstance(recompute, str):
-            chosen = [
-                name
-                for group in policies.policy(recompute).groups(sharding.model)
-                for name in group
-            ]
-            inside = (
-                n for n in sharding.settings if any(names.is_within(n, top) for top in chosen)
-            )
-            fixed, recompute = {**dict.fromkeys(inside, "full"), **fixed}, "none"
-        if recompute not in ("auto", *LEVELS):
-            raise UsageError(
-                f"There is no recompute={recompute!r}. {suggest(recompute, ('auto', *LEVELS))}"
-            )
-        # Fused into its readers, a cheap operator costs less to run again than to save.
-        levels = LEVELS[compiling:] if recompute == "auto" else (recompute,)
+            fixed, recompute = dict.fromkeys(_modules_within(recompute, sharding), "full"), "none"
+        fixed |= {name: s.recompute for name, s in sharding.settings.items() if s.recompute}
+        levels = _levels(recompute, compiling)
         return cls(
             microbatches,
             checked_schedule(schedule, sharding.mesh.layout.pipeline, microbatches),
@@ -87,7 +79,25 @@ class Options:
         ranks = sharding.mesh.layout.pipeline
         if ranks > 1 and not self.split_points and len(blocks) < _EVEN_ENOUGH * ranks:
             found += policies.halves(model, blocks)
+        # A module with several names is cut once, under the first.
         return list({model.get_submodule(name): name for name in reversed(found) if name}.values())
+
+
+def _levels(recompute: str, compiling: bool) -> tuple[str, ...]:
+    if recompute in LEVELS:
+        return (recompute,)
+    if recompute != "auto":
+        raise UsageError(
+            f"There is no recompute={recompute!r}. {suggest(recompute, ('auto', *LEVELS))}"
+        )
+    # Fused into its readers, a cheap operator costs less to run again than to save.
+    return ("cheap", "full") if compiling else LEVELS
+
+
+def _modules_within(policy: object, sharding: Sharding) -> list[str]:
+    """Those that a wrap policy picks, and all that are inside them."""
+    picked = [name for group in policies.policy(policy).groups(sharding.model) for name in group]
+    return [name for name in sharding.settings if any(names.is_within(name, top) for top in picked)]
 
 
 def _one_module(model: nn.Module, pattern: str) -> str:
@@ -107,7 +117,7 @@ def _read(path: str | os.PathLike[str]) -> str:
         raise UsageError(f"Cannot read {path}: {error}.") from error
 
 
-def checked_schedule(schedule: Any, ranks: int, microbatches: int) -> str | Schedule:
+def checked_schedule(schedule: object, ranks: int, microbatches: int) -> str | Schedule:
     if isinstance(schedule, os.PathLike) or (
         isinstance(schedule, str) and schedule.endswith(".csv")
     ):
@@ -131,12 +141,12 @@ def checked_schedule(schedule: Any, ranks: int, microbatches: int) -> str | Sche
     return schedule if ranks > 1 else "auto"
 
 
-def _saved(plan: Any) -> dict[str, Any]:
+def _saved(plan: SavedPlan) -> dict[str, Any]:
     text = plan.to_json() if isinstance(plan, Plan) else plan
+    if not (isinstance(text, str) and text.lstrip().startswith("{")):
+        text = _read(text)
     try:
-        data: dict[str, Any] = json.loads(
-            text if str(text).lstrip().startswith("{") else _read(text)
-        )
+        data: dict[str, Any] = json.loads(text)
     except json.JSONDecodeError as error:
         raise PlanError(
             f"The saved plan is damaged ({error}). Leave `plan` out to make a new one."

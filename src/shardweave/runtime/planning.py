@@ -4,264 +4,259 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
-from shardweave.capture.graph_cache import Call, CapturedGraph
+import torch
+
+from shardweave.cache import digest
 from shardweave.comm.control import union
+from shardweave.dump import Dump
 from shardweave.errors import PlanError
 from shardweave.mesh.calibration import calibrate
 from shardweave.mesh.parallel_mesh import ParallelMesh
-from shardweave.plan import checker, lowering, restaging, search
-from shardweave.plan.machine import Device
-from shardweave.plan.plan import Plan, saved_decisions
-from shardweave.plan.schedules import Schedule, catalog
-from shardweave.plan.workload import Cost, Structure, Task, Workload, costs_from_data, costs_to_data
-from shardweave.runtime.executable import buffer_writers, regions_of, routine_of
+from shardweave.plan import checker, lowering, saved, search
+from shardweave.plan.operations import HOP
+from shardweave.plan.plan import Plan
+from shardweave.plan.workload import (
+    LEVELS,
+    Cost,
+    Costs,
+    Part,
+    Structure,
+    Workload,
+    costs_from_data,
+    costs_to_data,
+)
+from shardweave.runtime import agreement
+from shardweave.runtime.agreement import Proposal
+from shardweave.runtime.executable import buffer_writers
+from shardweave.runtime.graphs import Call, PreparedGraph
 from shardweave.runtime.kernels import Kernels
-from shardweave.runtime.measuring import measure
+from shardweave.runtime.loaded import LoadedPlan
+from shardweave.runtime.measuring import Measurement, measure
 from shardweave.runtime.options import Options, free_memory
-from shardweave.runtime.workloads import estimate, structure_of
+from shardweave.runtime.requests import request_for
 from shardweave.state.sharding import Sharding
 
 _OCCASION = "planning a step"
 _ROUNDS = 3
 _WITNESSES = 4  # Timings come from the data ranks this near to the one with the most work.
 
-Costs = dict[str, dict[Task, Cost]]
+_Measured = dict[tuple[str, Part], Measurement]  # By level of recomputation and part.
 
 
-def structure(variant: CapturedGraph, sharding: Sharding) -> Structure:
-    regions = regions_of(variant, ["none"] * len(variant.graph.segments))
-    return structure_of(variant.graph, regions, sharding)
+class _Need(NamedTuple):
+    """Steps with equal needs run the same plan."""
 
-
-def fixed_levels(segments: Sequence[str], options: Options) -> dict[int, str]:
-    return {
-        at: options.fixed_levels[n] for at, n in enumerate(segments) if n in options.fixed_levels
-    }
-
-
-def estimates(variant: CapturedGraph, levels: Sequence[str], device: Device, fused: bool) -> Costs:
-    count = len(variant.graph.segments)
-    return {
-        level: {
-            task: estimate(r, device, fused)
-            for task, r in regions_of(variant, [level] * count).items()
-        }
-        for level in dict.fromkeys(levels)
-    }
-
-
-def _connect_neighbours(mesh: ParallelMesh) -> None:
-    """Communicators take device memory, so the usual ones must exist before what is free is read."""
-    last, own = mesh.layout.pipeline - 1, mesh.pipeline_rank
-    hops = {*pairwise(range(last + 1)), (last, 0)} if last else set()
-    for ends in sorted(hops | {hop[::-1] for hop in hops}):
-        if own in ends:
-            mesh.between(ends, "hop")
-    if last and own in (0, last):  # For a head that is tied to the embedding.
-        mesh.between((0, last))
+    microbatches: int
+    keys: frozenset[str]  # Of the graphs of all ranks.
+    accumulates: bool
 
 
 class Planner:
-    """The first plan places the parameters; later ones, for other graphs or counts, keep them there."""
+    """Owns a model's plans, each of them checked, and the same on every rank.
+
+    The first plan places the parameters; later ones, for other graphs or counts, keep them there.
+    """
 
     def __init__(self, sharding: Sharding, options: Options, kernels: Kernels) -> None:
-        self.sharding, self.options, self.kernels = sharding, options, kernels
-        self.mesh = sharding.mesh
-        self.machine = calibrate(self.mesh)
-        if self.mesh.hardware.is_asynchronous:
-            _connect_neighbours(self.mesh)
-        self.budget = options.budget or min(
-            self.mesh.control.share(_OCCASION, free_memory(sharding))
-        )
+        self._sharding, self._options, self._kernels = sharding, options, kernels
+        self._mesh = mesh = sharding.mesh
+        self._machine = calibrate(mesh)
+        if mesh.hardware.is_asynchronous:
+            _connect_neighbours(mesh)
+        self.budget = options.budget or min(mesh.control.share(_OCCASION, free_memory(sharding)))
         self.first: Plan | None = None
+        self._loaded: dict[_Need, LoadedPlan] = {}
 
-    def has_room_to_accumulate(self, plan: Plan) -> bool:
+    def load(self, calls: Sequence[Call], proposals: Sequence[Proposal]) -> LoadedPlan:
+        """The plan for what all ranks have proposed. Making a new one is a collective."""
+        need = _Need(
+            max(proposal.microbatches for proposal in proposals),
+            frozenset(key for proposal in proposals for key in proposal.keys),
+            any(proposal.accumulates for proposal in proposals),
+        )
+        if need not in self._loaded:
+            loaded = self._loaded.get(need._replace(accumulates=False))
+            if loaded is None or not self._has_room_to_accumulate(loaded.plan):
+                with torch.autocast(self._mesh.device.type, enabled=False):
+                    plan = self._plan(calls, need)
+                loaded = LoadedPlan(plan, self._sharding)
+            self._loaded[need] = loaded
+        return self._loaded[need]
+
+    def _has_room_to_accumulate(self, plan: Plan) -> bool:
         """A step holds its own gradients apart, beside any that are still in `.grad`."""
         return search.fits(plan, self.budget - _gradient_bytes(plan.workload.structure, plan))
 
-    def plan(
-        self, calls: Sequence[Call], agreed: Structure, microbatches: int, accumulates: bool
-    ) -> Plan:
-        control, options = self.mesh.control, self.options
-        sizes = [sum(tensor.numel() for tensor in call.given) for call in calls]
-        call = calls[sizes.index(max(sizes))]
-        largest = control.share(_OCCASION, max(sizes))
-        leader = largest.index(max(largest))  # The rank with the most work speaks for all.
-        fixed = fixed_levels(agreed.segments, options)
-        levels = [*options.levels, *fixed.values()]
-        if options.saved and not self.first:
-            levels += ("none", "cheap", "full")
-        estimated = estimates(call.variant, levels, self.machine.device, options.compiling)
-        resident = sum(b.tensor.nbytes for b in self.sharding.buffers)
-        resident += sum(tensor.nbytes for each in calls for tensor in each.given)
-        resident += _gradient_bytes(agreed, self.first) if accumulates else 0
-        spoken = [costs_to_data(estimated), resident] if control.index == leader else None
-        data, resident = control.share(_OCCASION, spoken)[leader]
-        workload = Workload(agreed, costs_from_data(data), resident, fixed)
-        request = self._request(agreed, microbatches)
+    def _plan(self, calls: Sequence[Call], need: _Need) -> Plan:
+        structure = agreement.common_structure(self._mesh, (c.prepared.structure for c in calls))
+        call = max(calls, key=_size)
+        sizes = self._mesh.control.share(_OCCASION, _size(call))
+        leader = sizes.index(max(sizes))  # The rank with the most work speaks for all.
+        workload = self._estimate(structure, call, leader, self._resident(structure, calls, need))
+        request = request_for(
+            structure, need.microbatches, self.budget, self._options, self._sharding, self.first
+        )
         plan = self._choose(workload, request)
-        measured: dict[tuple[str, Task], Sequence[float]] = {}
-        for _ in range(_ROUNDS if agreed.training else 0):
-            found = self._measure(call, plan, leader % self.mesh.data.size)
+        measured: _Measured = {}
+        for _ in range(_ROUNDS if structure.training else 0):
+            found = self._measure(call, plan, leader % self._mesh.data.size)
             if found.keys() <= measured.keys():
                 break
-            measured = {**found, **measured}
-            plan = self._choose(
-                replace(workload, costs=_corrected(workload.costs, measured)), request
-            )
+            measured = found | measured
+            corrected = replace(workload, costs=_corrected(workload.costs, measured))
+            plan = self._choose(corrected, request)
+        self._require_fit(plan, need)
+        self._verify(plan, call.prepared)
+        return plan
+
+    def _resident(self, structure: Structure, calls: Sequence[Call], need: _Need) -> int:
+        nbytes = sum(buffer.tensor.nbytes for buffer in self._sharding.buffers)
+        nbytes += sum(tensor.nbytes for call in calls for tensor in call.inputs)
+        return nbytes + (_gradient_bytes(structure, self.first) if need.accumulates else 0)
+
+    def _estimate(self, structure: Structure, call: Call, leader: int, resident: int) -> Workload:
+        """With the leader's costs and resident bytes."""
+        options, control = self._options, self._mesh.control
+        fixed = {
+            segment: options.fixed_levels[name]
+            for segment, name in enumerate(structure.segments)
+            if name in options.fixed_levels
+        }
+        levels = [*options.levels, *fixed.values()]
+        if options.saved and not self.first:
+            levels += LEVELS
+        own = None
+        if control.index == leader:
+            costs = call.prepared.estimates(levels, self._machine.device, options.compiling)
+            own = {"costs": costs_to_data(costs), "resident": resident}
+        told = control.share(_OCCASION, own)[leader]
+        return Workload(structure, costs_from_data(told["costs"]), told["resident"], fixed)
+
+    def _choose(self, workload: Workload, request: search.Request) -> Plan:
+        machine, control = self._machine, self._mesh.control
+        if self._options.saved and not self.first:
+            schedule, choices = saved.from_data(self._options.saved, workload, machine.layout)
+            if schedule.microbatches != request.microbatches:
+                raise PlanError(
+                    f"The saved plan is for {schedule.microbatches} micro-batches, not "
+                    f"{request.microbatches}. Leave `plan` out to make a new one."
+                )
+            return search.assemble(workload, machine, schedule, choices)
+        # One rank searches. On cores that ranks share, all doing so would take as many times longer.
+        with control.together(_OCCASION):
+            found = None if control.index else search.closest(workload, machine, request)
+        (data,) = control.fold(_OCCASION, [found.decisions()] if found else [], union)
+        if found:
+            return found
+        schedule, choices = saved.from_data(data, workload, machine.layout)
+        return search.assemble(workload, machine, schedule, choices, request.owners)
+
+    def _measure(self, call: Call, plan: Plan, data_rank: int) -> _Measured:
+        """Each rank measures what the plan gives it. That holds for all regions of equal work."""
+        mesh, levels, rank_of = self._mesh, plan.choices.levels, plan.program.rank_of
+        signatures, own = {}, {}
+        # All ranks finish compiling first, or a compiler would slow down another rank's timing.
+        with mesh.control.together("compiling regions"):
+            for level in sorted(set(levels)):
+                for part, region in call.prepared.regions_at(level).items():
+                    if region.is_empty or region.collective:
+                        continue
+                    compiled = call.prepared.compiled(region)
+                    signature = signatures[level, part] = compiled.signature(call.sizes)
+                    is_here = rank_of[part.segment] == mesh.pipeline_rank
+                    if is_here and level == levels[part.segment] and signature not in own:
+                        own[signature] = compiled.compile(self._kernels)
+        with mesh.control.together("timing regions"):
+            results = measure(own, call, self._kernels.compiling, mesh.hardware)
+        found = {key: results[name] for key, name in signatures.items() if name in results}
+        is_witness = abs(mesh.data.index - data_rank) < _WITNESSES
+        return _worst_of_all(mesh, found if is_witness else {})
+
+    def _require_fit(self, plan: Plan, need: _Need) -> None:
         try:
             search.require_fit(plan, self.budget)
         except PlanError as error:
-            if not accumulates:
+            if not need.accumulates:
                 raise
             raise PlanError(
                 f"{error} That counts an earlier step's gradients, which .grad still holds. Call "
                 "zero_grad() first, or accumulate within one step(microbatches=[...])."
             ) from None
-        self._verify(plan, call.variant)
-        return plan
 
-    def _choose(self, workload: Workload, request: search.Request) -> Plan:
-        if self.options.saved and not self.first:
-            decisions = saved_decisions(self.options.saved, workload, self.machine)
-            if decisions[0].microbatches != request.microbatches:
+    def _verify(self, plan: Plan, prepared: PreparedGraph) -> None:
+        program, structure = plan.program, plan.workload.structure
+        if dump := Dump.open("plan"):
+            dump.write("summary", plan)
+            dump.write("program", program)
+        users = lowering.users(structure, program.rank_of)
+        for group, needed_on, owners in zip(structure.groups, users, program.owners):
+            if not set(needed_on) <= set(owners):
                 raise PlanError(
-                    f"The saved plan is for {decisions[0].microbatches} micro-batches, not "
-                    f"{request.microbatches}. Leave `plan` out to make a new one."
+                    f"This step uses {group.parameters[0]} on pipeline ranks {needed_on}, but the "
+                    f"example batch placed it on {owners}. Pass an example that takes the same path."
                 )
-            return search.assemble(workload, self.machine, *decisions)
-        # One rank searches. On cores that ranks share, all doing so would take as many times longer.
-        control, found = self.mesh.control, None
-        with control.together(_OCCASION):
-            if not control.index:
-                found = search.closest(workload, self.machine, request)
-        (data,) = control.fold(_OCCASION, [found.decisions()] if found else [], union)
-        return found or search.assemble(
-            workload, self.machine, *saved_decisions(data, workload, self.machine), request.owners
-        )
-
-    def _request(self, agreed: Structure, microbatches: int) -> search.Request:
-        options, first = self.options, self.first
-        schedule = options.schedule
-        cuts = owners = None
-        if first and self.machine.layout.pipeline > 1:
-            named = {parameter.name: parameter for parameter in self.sharding.parameters}
-            owners = [named[pack.parameters[0]].owners for pack in agreed.packs]
-            cuts, schedule = (
-                first.choices.cuts,
-                schedule if isinstance(schedule, Schedule) else first.schedule.name,
-            )
-            if schedule not in catalog.NAMES:
-                schedule = first.schedule
-            if first.workload.structure.segments != agreed.segments:
-                cuts, placement = restaging.stages(agreed, owners, self.machine.layout.pipeline)
-                if placement != first.schedule.placement:
-                    schedule = restaging.in_waves(placement, microbatches)
-        elif options.split_points and self.machine.layout.pipeline > 1:
-            cuts = self._cuts(agreed.segments)
-        if isinstance(schedule, Schedule):
-            if microbatches > schedule.microbatches:
-                raise PlanError(
-                    f"This step has {microbatches} micro-batches, but the schedule only "
-                    f"{schedule.microbatches}. Pass fewer, or a schedule's name."
-                )
-            schedule = schedule.first(microbatches)
-        return search.Request(microbatches, schedule, cuts, owners, options.levels, self.budget)
-
-    def _cuts(self, segments: Sequence[str]) -> tuple[int, ...]:
-        options, ranks = self.options, self.machine.layout.pipeline
-        starts = []
-        for point in options.split_points:
-            inside = [at for at, name in enumerate(segments) if f"{name}.".startswith(f"{point}.")]
-            if not inside:
-                raise PlanError(
-                    f"The split point {point} reads no parameter in the step. Name one that does."
-                )
-            starts.append(inside[0])
-        allowed = [ranks, 2 * ranks]
-        if isinstance(options.schedule, Schedule):
-            allowed = [len(options.schedule.placement)]
-        elif options.schedule != "auto":
-            allowed = [len(catalog.placement(options.schedule, ranks))]
-        if len(starts) + 1 not in allowed:
-            needed = " or ".join(str(stages - 1) for stages in allowed)
-            raise PlanError(f"Got {len(starts)} split points, but this schedule needs {needed}.")
-        return 0, *sorted(starts), len(segments)
-
-    def _measure(
-        self, call: Call, plan: Plan, data_rank: int
-    ) -> dict[tuple[str, Task], Sequence[float]]:
-        """Each rank measures what the plan gives it. That holds for all regions of equal work."""
-        variant, control = call.variant, self.mesh.control
-        levels, rank_of = plan.choices.levels, plan.program.rank_of
-        signatures, own = {}, {}
-        # All ranks finish compiling first, or a compiler would slow down another rank's timing.
-        with control.together("compiling regions"):
-            for level in sorted(set(levels)):
-                for task, region in regions_of(variant, [level] * len(levels)).items():
-                    if not region.nodes and not region.sinks:
-                        continue
-                    routine = routine_of(variant, region)
-                    signature = signatures[level, task] = routine.signature(call.sizes)
-                    is_here = rank_of[task.segment] == self.mesh.pipeline_rank
-                    if is_here and level == levels[task.segment] and signature not in own:
-                        own[signature] = routine.prepare(self.kernels)
-        with control.together("timing regions"):
-            results = measure(own, call, self.kernels.compiling, self.mesh.hardware)
-        rows = [(*key, results[name]) for key, name in signatures.items() if name in results]
-        is_witness = abs(self.mesh.data.index - data_rank) < _WITNESSES
-        shared = control.share(_OCCASION, rows if is_witness else [])
-        slowest: dict[tuple[str, Task], Sequence[float]] = {}  # A step waits for its slowest rank.
-        for level, task, figures in (row for rows in shared for row in rows):
-            key = level, Task(*task)
-            slowest[key] = list(map(max, figures, slowest.get(key, figures)))
-        return slowest
-
-    def _verify(self, plan: Plan, variant: CapturedGraph) -> None:
-        agreed, program = plan.workload.structure, plan.program
-        for pack, users, owners in zip(
-            agreed.packs, lowering.users(agreed, program.rank_of), program.owners
-        ):
-            if not set(users) <= set(owners):
-                raise PlanError(
-                    f"This step uses {pack.parameters[0]} on pipeline ranks {users}, but the example "
-                    f"batch placed it on {owners}. Pass an example that takes the same path."
-                )
-        checker.check(program, agreed)
-        self.mesh.control.agree(
-            _OCCASION, {"the plan": [list(map(str, ops)) for ops in program.ranks]}
-        )
-        for buffer, rank in buffer_writers(
-            regions_of(variant, plan.choices.levels), program
-        ).items():
+        checker.check(program)
+        listed = [
+            [(op.code, op.subject, microbatch) for op, microbatch in own] for own in program.ranks
+        ]
+        self._mesh.control.agree(_OCCASION, {"the plan": digest(listed)})
+        for buffer, rank in buffer_writers(prepared.regions(plan.choices.levels), program).items():
             buffer.owner = rank
+
+
+def _size(call: Call) -> int:
+    return sum(tensor.numel() for tensor in call.inputs)
+
+
+def _connect_neighbours(mesh: ParallelMesh) -> None:
+    """Communicators take device memory, so the usual ones must exist before what is free is read."""
+    last = mesh.layout.pipeline - 1
+    if not last:
+        return
+    hops = {*pairwise(range(last + 1)), (last, 0)}
+    for ends in sorted(hops | {hop[::-1] for hop in hops}):
+        if mesh.pipeline_rank in ends:
+            mesh.between(ends, HOP)
+    if mesh.pipeline_rank in (0, last):  # For a head that is tied to the embedding.
+        mesh.between((0, last))
 
 
 def _gradient_bytes(structure: Structure, placed: Plan | None) -> int:
     """Of the rank that has the most. `placed` says which stage holds each parameter."""
     owners: dict[str, Sequence[int]] = {}
     if placed:
-        for pack, ranks in zip(placed.workload.structure.packs, placed.program.owners):
-            owners.update(dict.fromkeys(pack.parameters, ranks))
+        for group, ranks in zip(placed.workload.structure.groups, placed.program.owners):
+            owners.update(dict.fromkeys(group.parameters, ranks))
     by_rank: Counter[int] = Counter()
-    for pack in structure.packs:
-        by_rank.update(dict.fromkeys(owners.get(pack.parameters[0], [0]), pack.trained_bytes))
+    for group in structure.groups:
+        for rank in owners.get(group.parameters[0], [0]):
+            by_rank[rank] += group.trained_bytes
     return max(by_rank.values(), default=0)
 
 
-def _corrected(
-    costs: Mapping[str, Mapping[Task, Cost]], measured: Mapping[tuple[str, Task], Sequence[float]]
-) -> Costs:
-    """Measured costs where there are any; elsewhere estimates, scaled by how far off those were."""
-    expected = sum(costs[level][task].seconds for level, task in measured)
-    scale = sum(seconds for seconds, _ in measured.values()) / expected if expected else 1.0
+def _worst_of_all(mesh: ParallelMesh, own: _Measured) -> _Measured:
+    """Over all ranks, since a step waits for its slowest."""
+    worst: _Measured = {}
+    for rows in mesh.control.share(_OCCASION, list(own.items())):
+        for (level, part), (seconds, peak_bytes) in rows:
+            key = level, Part(*part)
+            known = worst.get(key, Measurement(0.0, 0))
+            worst[key] = Measurement(max(seconds, known.seconds), max(peak_bytes, known.peak_bytes))
+    return worst
 
-    def corrected(level: str, task: Task, cost: Cost) -> Cost:
-        seconds, peak = measured.get((level, task), (cost.seconds * scale, cost.peak_bytes))
-        return replace(cost, seconds=seconds, peak_bytes=max(int(peak), 3 * cost.wire_bytes))
+
+def _corrected(costs: Costs, measured: Mapping[tuple[str, Part], Measurement]) -> Costs:
+    """Measured costs where there are any; elsewhere estimates, scaled by how far off those were."""
+    expected = sum(costs[level][part].seconds for level, part in measured)
+    scale = sum(each.seconds for each in measured.values()) / expected if expected else 1.0
+
+    def corrected(level: str, part: Part, cost: Cost) -> Cost:
+        found = measured.get((level, part), Measurement(cost.seconds * scale, cost.peak_bytes))
+        return replace(cost, seconds=found.seconds, peak_bytes=found.peak_bytes)
 
     return {
-        level: {task: corrected(level, task, cost) for task, cost in table.items()}
+        level: {part: corrected(level, part, cost) for part, cost in table.items()}
         for level, table in costs.items()
     }

@@ -3,78 +3,95 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardweave.cache import digest
 from shardweave.capture import batches
 from shardweave.capture.batches import Microbatch
 from shardweave.capture.failures import Fatal, Stale
-from shardweave.capture.graph_cache import RESTLESS, Call, CapturedGraph, GraphCache
+from shardweave.capture.graph_cache import MOST_COMPILED
 from shardweave.capture.tracing import CaptureTarget
 from shardweave.comm.endpoint import Matching
 from shardweave.comm.watchdog import watchdog
-from shardweave.eager import modules, randomness
-from shardweave.errors import CaptureError, RankError, UsageError, listing
+from shardweave.eager import randomness
+from shardweave.errors import CaptureError, UsageError
+from shardweave.passes.context import Context
+from shardweave.plan import operations
 from shardweave.plan.plan import Plan
-from shardweave.plan.program import COMPUTE, Op
 from shardweave.plan.simulator import Span
-from shardweave.plan.workload import Structure
-from shardweave.runtime import agreement, planning, uncaptured
-from shardweave.runtime.executable import Executable
+from shardweave.plan.workload import KINDS
+from shardweave.runtime import agreement, uncaptured
+from shardweave.runtime.agreement import Proposal
 from shardweave.runtime.fallback import Fallback, Refusal
-from shardweave.runtime.interpreter import Interpreter, Loaded
+from shardweave.runtime.freezing import TrainedFlags
+from shardweave.runtime.graphs import Call, Graphs
+from shardweave.runtime.interpreter import Frame, Interpreter
 from shardweave.runtime.kernels import Kernels
+from shardweave.runtime.loaded import LoadedPlan
 from shardweave.runtime.options import Options
+from shardweave.runtime.planning import Planner
 from shardweave.runtime.totals import Totals
+from shardweave.state import adoption
 
-_NO_BATCH: Any = object()
+_NO_BATCH = object()
+# What can hold a rank up. Merely starting a transfer takes no time worth a bar in a timeline.
+_RECORDED = (*KINDS, operations.COLLECTIVE, *operations.AWAITS)
+
+
+class _Request(NamedTuple):
+    """What a rank has been asked to run."""
+
+    microbatches: Sequence[Microbatch]
+    training: bool
+    number: int  # Of the step, from 1. The example batch, which does not run, has 0.
+
+
+class _Attempt(NamedTuple):
+    """How capture went on this rank. At most one of the three is set."""
+
+    calls: Sequence[Call] = ()
+    refusal: Refusal | None = None  # The step can still run eagerly.
+    failure: Exception | None = None  # It cannot run at all.
+
+
+class _Agreed(NamedTuple):
+    """How all ranks will run a step."""
+
+    loaded: LoadedPlan | None  # None: eagerly.
+    calls: Sequence[Call]
+    is_uneven: bool  # Whether ranks have different numbers of micro-batches.
 
 
 class Step:
-    """Call it on every rank to run forward and backward. It adds to `.grad`, and returns the loss."""
+    """Call it on every rank to run forward and backward. It adds to `.grad`, and returns the loss.
+
+    It owns the graphs, plans and kernels of one model. Ranks agree before each step, so they all
+    run the same plan, or all run eagerly, or all raise.
+    """
 
     def __init__(
-        self, subject: CaptureTarget, options: Options, example: Sequence[Microbatch]
+        self,
+        target: CaptureTarget,
+        context: Context,
+        options: Options,
+        example: Sequence[Microbatch],
     ) -> None:
-        self._options, self._sharding = options, subject.sharding
-        self._mesh = subject.sharding.mesh
+        self._target, self._context, self._options = target, context, options
+        self._sharding, self._mesh = target.sharding, target.sharding.mesh
+        self._is_pipeline = self._mesh.layout.pipeline > 1
         self._kernels = Kernels(options.compiling)
-        self._start_over(subject)
+        self._trained = TrainedFlags(self._sharding)
         self._latest: Plan | None = None
         self._steps = 0
-        self._trained = {p.name: p.is_trained for p in subject.sharding.parameters}
-        loaded, calls, _ = self._meet(example, training=True)
+        self._forget_graphs()
+        self._forget_plans()
+        loaded, calls, _ = self._agree(_Request(example, training=True, number=0))
         if loaded:
             self._planner.first = self._latest = loaded.plan
-            for parameters, owners in zip(loaded.gathered, loaded.plan.program.owners):
-                for parameter in parameters:
-                    parameter.owners = owners
-            self._still_hold(calls, loaded)
-
-    def _start_over(self, subject: CaptureTarget) -> None:
-        self._subject, self._variants = subject, GraphCache(subject)
-        self._generation = self._sharding.generation
-        self._planner = planning.Planner(self._sharding, self._options, self._kernels)
-        self._fallback = Fallback(self._sharding, self._options)
-        self._loaded: dict[tuple[int, frozenset[str], bool], Loaded] = {}
-
-    def _follow_the_model(self) -> None:
-        """Capture and plan anew if it has other parameters or modules than it had."""
-        sharding, subject = self._sharding, self._subject
-        modules.refresh(sharding)
-        if sharding.generation == self._generation:
-            return
-        tables = {t for t in subject.tables if t in sharding.places and t.split and not t.split.dim}
-        subject = replace(subject, boundaries=self._options.boundaries(sharding), tables=tables)
-        if self._mesh.layout.pipeline > 1:  # Its parameters, and so its stages, are the same.
-            self._subject, self._variants = subject, GraphCache(subject)
-            self._generation = sharding.generation
-        else:
-            self._options = replace(self._options, saved=None)
-            self._start_over(subject)
+            loaded.place_parameters()
+            self._compile(calls, loaded)
 
     @property
     def is_captured(self) -> bool:
@@ -107,11 +124,18 @@ class Step:
         """A training step that is timed, for `plan.to_html` to show beside the prediction."""
         spans: list[Span] = []
         loss = self._run(batch, microbatches, training=True, spans=spans)
-        shown = [span for span in spans if span.op.code in COMPUTE or "await" in span.op.code]
-        ranks = self._mesh.control.share("recording a step", shown * (not self._mesh.data.index))
+        # The first rank of each pipeline rank speaks for it.
+        speakers = list(map(self._mesh.first_index_of, range(self._mesh.layout.pipeline)))
+        is_speaker = self._mesh.control.index in speakers
+        times = [(span.start, span.end) for span in spans] if is_speaker else []
+        shared = self._mesh.control.share("recording a step", times)
         self.plan.measured[:] = [
-            [Span(Op(*op), start, end) for op, start, end in rank]
-            for rank in ranks[:: self._mesh.data.size]
+            [
+                Span(each, *ends)
+                for each, ends in zip(own, shared[speaker])
+                if each.code in _RECORDED
+            ]
+            for own, speaker in zip(self.plan.program.ranks, speakers)
         ]
         return loss
 
@@ -124,204 +148,157 @@ class Step:
     ) -> Tensor:
         try:
             self._follow_the_model()
-            if (batch is _NO_BATCH) == (listed is None):
-                raise UsageError("Pass either a batch or microbatches=[...].")
-            parts = (
-                batches.split(batch, self._options.microbatches)
-                if listed is None
-                else batches.listed(listed)
-            )
+            request = _Request(self._microbatches(batch, listed), training, self._steps + 1)
         except UsageError as error:
             self._mesh.control.settle(agreement.occasion_of(training), error)
-        number = self._steps + 1
-        loaded, calls, uneven = self._meet(parts, training, number)
-        while loaded and not self._still_hold(calls, loaded):
-            calls = self._variants.resolve(parts, training, number)
-        self._variants.note_step(calls, number)
-        self._steps = number
+            raise
+        loaded, calls, is_uneven = self._agree(request)
+        if loaded:
+            self._compile(calls, loaded)
+            while not all(call.graph_call.still_holds() for call in calls):
+                calls = self._graphs.resolve(*request)
+                self._compile(calls, loaded)
+        for captured in {call.graph_call.captured for call in calls}:
+            captured.note_step(request.number)
+        self._steps = request.number
         if loaded is None:
-            return uncaptured.run(self._subject, parts, training, uneven).finish()
+            return uncaptured.run(self._target, request.microbatches, training, is_uneven).finish()
         if training:
             self._latest = loaded.plan
         with watchdog.doing("starting a step"):
             try:
                 totals = self._interpret(loaded, calls, spans)
             except BaseException as error:
-                watchdog.announce(
-                    error
-                )  # The others are part-way through the plan, and cannot leave it.
+                # The others are part-way through the plan, and cannot leave it.
+                watchdog.announce(error)
                 raise
         with self._mesh.matching(Matching.PROVEN):
             return totals.finish()
 
-    def _still_hold(self, calls: Sequence[Call], loaded: Loaded) -> bool:
-        """Compile. That may narrow the sizes for which a symbolic graph is valid."""
+    def _microbatches(self, batch: Any, listed: Sequence[Any] | None) -> list[Microbatch]:
+        if (batch is _NO_BATCH) == (listed is None):
+            raise UsageError("Pass either a batch or microbatches=[...].")
+        if listed is None:
+            return batches.split(batch, self._options.microbatches)
+        return batches.listed(listed)
+
+    # Following a model that changes
+
+    def _follow_the_model(self) -> None:
+        """Capture and plan anew if it has other parameters or modules than it had."""
+        adoption.refresh(self._sharding)
+        if self._sharding.generation == self._generation:
+            return
+        self._target = replace(self._target, boundaries=self._options.boundaries(self._sharding))
+        self._forget_graphs()
+        if not self._is_pipeline:  # A pipeline's parameters, and so its stages, cannot change.
+            self._options = replace(self._options, saved=None)
+            self._forget_plans()
+
+    def _forget_graphs(self) -> None:
+        self._graphs = Graphs(self._target, self._context)
+        self._generation = self._sharding.generation
+
+    def _forget_plans(self) -> None:
+        self._planner = Planner(self._sharding, self._options, self._kernels)
+        self._fallback = Fallback(self._sharding, self._options)
+
+    # Agreeing with the other ranks
+
+    def _agree(self, request: _Request) -> _Agreed:
+        """Find this rank's graphs, and with the other ranks a plan for all of theirs."""
+        toggled = self._trained.toggled() if self._is_pipeline and request.number else {}
+        # Graphs would be wasted until the other stages have heard.
+        attempt = _Attempt() if toggled else self._capture(request)
+        own = self._proposal(request, attempt, toggled)
+        checksum = self._checksum(request) if self._is_pipeline and not attempt.failure else 0
+        proposals = agreement.exchange(self._mesh, request.training, own, checksum, attempt.failure)
+        if any(proposal.toggled for proposal in proposals):
+            self._trained.follow(proposal.toggled for proposal in proposals)
+            return self._agree(request)
+        is_uneven = len({proposal.microbatches for proposal in proposals}) > 1
+        if refusal := self._refusal(proposals):
+            self._fallback.accept(refusal, request.training)
+            if request.training:
+                self._latest = None
+            return _Agreed(None, (), is_uneven)
+        return _Agreed(self._planner.load(attempt.calls, proposals), attempt.calls, is_uneven)
+
+    def _capture(self, request: _Request) -> _Attempt:
+        if refusal := self._fallback.lasting.get(request.training):
+            return _Attempt(refusal=refusal)
+        try:
+            with watchdog.doing("capturing a step"):
+                return _Attempt(self._graphs.resolve(*request))
+        except Stale as error:
+            self._fallback.lasting[request.training] = Refusal("An earlier step ran a stale graph.")
+            return _Attempt(failure=error)
+        except Fatal as error:
+            return _Attempt(failure=error)
+        except CaptureError as error:
+            return _Attempt(refusal=Refusal.of(error))
+        except Exception as error:
+            return _Attempt(failure=error)
+
+    def _proposal(self, request: _Request, attempt: _Attempt, toggled: dict[str, bool]) -> Proposal:
+        adds_gradients = request.training and request.number > 0
+        gradients = (parameter.gradient for parameter in self._sharding.parameters)
+        return Proposal(
+            refusal=attempt.refusal,
+            microbatches=len(request.microbatches),
+            paths=sorted({call.prepared.path for call in attempt.calls}),
+            keys=sorted({call.prepared.key for call in attempt.calls}),
+            accumulates=adds_gradients and any(each is not None for each in gradients),
+            toggled=toggled,
+        )
+
+    def _checksum(self, request: _Request) -> int:
+        """Stages that read different data would train on nonsense. A GPU is asked only at first."""
+        is_step = request.number > 0  # An example batch need only have the right shapes.
+        on_device = is_step and request.number <= 2
+        return agreement.batch_checksum(request.microbatches, is_step, on_device)
+
+    def _refusal(self, proposals: Sequence[Proposal]) -> Refusal | None:
+        """Why all ranks must run this step eagerly, if they must."""
+        for proposal in proposals:
+            if proposal.refusal:
+                return proposal.refusal
+        # Paths that differ between ranks are an error instead, which planning names.
+        paths = proposals[0].paths
+        if len(paths) > 1 and not self._is_pipeline and all(p.paths == paths for p in proposals):
+            reason = "The micro-batches of a step take different paths through the model."
+            return Refusal(reason, is_lasting=False)
+        return None
+
+    # Running
+
+    def _compile(self, calls: Sequence[Call], loaded: LoadedPlan) -> None:
         for call in calls:
-            self._structure(call.variant)
-            self._executable(call.variant, loaded)
-        return all(call.variant.sizes(call.shapes) for call in calls)
-
-    def _interpret(self, loaded: Loaded, calls: Sequence[Call], spans: list[Span] | None) -> Totals:
-        mesh = self._mesh
-        work = [(call, self._executable(call.variant, loaded)) for call in calls]
-        with contextlib.ExitStack() as stack:
-            if len(mesh.control.ranks) > 1 and any(call.variant.derived["draws"] for call in calls):
-                stack.enter_context(
-                    randomness.own_stream(mesh.hardware, mesh.control.index, always_advance=True)
-                )
-            # Whatever autocast was to do is in the graph already.
-            with (
-                torch.no_grad(),
-                torch.autocast(mesh.device.type, enabled=False),
-                mesh.matching(Matching.PROVEN),
-            ):
-                # A GPU's allocator gives memory back by itself, and stops the host to do so.
-                trim_heap = bool(self._options.budget) and not mesh.hardware.is_asynchronous
-                return Interpreter(loaded, work).run(spans, trim_heap)
-
-    def _executable(self, variant: CapturedGraph, loaded: Loaded) -> Executable:
-        if loaded not in variant.derived:
-            plan = loaded.plan
-            self._kernels.compiling &= self._variants.captures < RESTLESS
+            if call.prepared.has_executable(loaded):
+                continue
+            if self._graphs.cache.captures >= MOST_COMPILED:
+                self._kernels.compiling = False
             with (
                 watchdog.doing("compiling regions"),
                 torch.autocast(self._mesh.device.type, enabled=False),
             ):
-                variant.derived[loaded] = Executable(
-                    variant, plan.choices.levels, plan.program, loaded.rank, self._kernels
+                call.prepared.executable(loaded, self._kernels)
+
+    def _interpret(
+        self, loaded: LoadedPlan, calls: Sequence[Call], spans: list[Span] | None
+    ) -> Totals:
+        mesh = self._mesh
+        frames = [Frame(call, call.prepared.executable(loaded, self._kernels)) for call in calls]
+        # A GPU's allocator gives memory back by itself, and stops the host to do so.
+        trim_heap = bool(self._options.budget) and not mesh.hardware.is_asynchronous
+        draws = any(call.prepared.draws_random_numbers for call in calls)
+        with contextlib.ExitStack() as stack:
+            if draws and len(mesh.control.ranks) > 1:
+                stack.enter_context(
+                    randomness.own_stream(mesh.hardware, mesh.control.index, always_advance=True)
                 )
-        executable: Executable = variant.derived[loaded]
-        return executable
-
-    def _structure(self, variant: CapturedGraph) -> tuple[Structure, str, str]:
-        """A graph's structure, a digest of it without its links, and one of all that matters."""
-        if "structure" not in variant.derived:
-            structure = planning.structure(variant, self._sharding)
-            core = digest(replace(structure, links=()).to_data())
-            key = digest([core, structure.links]) if self._mesh.layout.pipeline > 1 else core
-            variant.derived["structure"] = structure, core, key
-            variant.derived["draws"] = any(
-                torch.Tag.nondeterministic_seeded in n.op.tags and n.once
-                for n in variant.graph.nodes
-            )
-        found: tuple[Structure, str, str] = variant.derived["structure"]
-        return found
-
-    def _meet(
-        self, parts: Sequence[Microbatch], training: bool, step: int = 0
-    ) -> tuple[Loaded | None, list[Call], bool]:
-        """Find this rank's graphs, and agree with the others on a plan; None means run eagerly.
-
-        Also says whether ranks have different numbers of micro-batches.
-        """
-        pipelined = self._mesh.layout.pipeline > 1
-        calls: list[Call] = []
-        toggled = self._toggled() if pipelined and step else {}
-        refusal = self._fallback.lasting.get(training)
-        failure: Exception | None = None
-        try:
-            with watchdog.doing("capturing a step"):
-                calls = [] if refusal or toggled else self._variants.resolve(parts, training, step)
-            for call in calls:
-                self._structure(call.variant)
-        except Fatal as error:
-            failure, calls = error, []
-            if isinstance(error, Stale):
-                self._fallback.lasting[training] = Refusal("An earlier step ran a stale graph.")
-        except CaptureError as error:
-            refusal = Refusal.of(error)
-        except Exception as error:
-            failure, calls = error, []
-        cores = sorted({self._structure(call.variant)[1] for call in calls})
-        keys = sorted({self._structure(call.variant)[2] for call in calls})
-        accumulates = training and step > 0 and self._has_gradients()
-        own = agreement.Proposal(refusal, len(parts), cores, keys, accumulates, toggled)
-        checksum = self._checksum(parts) if pipelined and not failure else 0
-        proposals = agreement.exchange(self._mesh, training, own, checksum, failure)
-        if any(proposal.toggled for proposal in proposals):
-            self._follow_other_stages([proposal.toggled for proposal in proposals])
-            return self._meet(parts, training, step)
-        counts = {proposal.microbatches for proposal in proposals}
-        uneven = len(counts) > 1
-        if refusal := next(filter(None, (proposal.refusal for proposal in proposals)), None):
-            self._fall_back(refusal, training)
-            return None, [], uneven
-        accumulates = any(proposal.accumulates for proposal in proposals)
-        key = max(counts), frozenset(key for proposal in proposals for key in proposal.keys)
-        if (*key, accumulates) not in self._loaded:
-            # Micro-batches that take different paths, but alike on all ranks, can run eagerly.
-            if len(cores) > 1 and not pipelined and all(p.cores == cores for p in proposals):
-                reason = "The micro-batches of a step take different paths through the model."
-                self._fall_back(Refusal(reason, is_lasting=False), training)
-                return None, [], uneven
-            loaded = self._loaded.get((*key, False))
-            if loaded is None or not self._planner.has_room_to_accumulate(loaded.plan):
-                with torch.autocast(self._mesh.device.type, enabled=False):
-                    plan = self._planner.plan(calls, self._agreed(calls), max(counts), accumulates)
-                loaded = Loaded(plan, self._sharding)
-            self._loaded[*key, accumulates] = loaded
-        return self._loaded[*key, accumulates], calls, uneven
-
-    def _toggled(self) -> dict[str, bool]:
-        """Freezing a module reaches only the parameters that this rank's stages hold."""
-        own = filter(self._sharding.holds, self._sharding.parameters)
-        return {p.name: p.is_trained for p in own if p.is_trained != self._trained[p.name]}
-
-    def _follow_other_stages(self, toggled: Sequence[dict[str, bool]]) -> None:
-        for each in toggled:
-            self._trained.update(each)
-        for parameter in self._sharding.parameters:
-            parameter.tensor.requires_grad_(self._trained[parameter.name])
-
-    def _has_gradients(self) -> bool:
-        return any(parameter.gradient is not None for parameter in self._sharding.parameters)
-
-    def _agreed(self, calls: Sequence[Call]) -> Structure:
-        """One structure for every micro-batch of every rank, with the links of them all."""
-        control = self._mesh.control
-        own = dict.fromkeys(self._structure(call.variant)[0] for call in calls)
-        shared = control.share("planning a step", [structure.to_data() for structure in own])
-        found = [
-            (rank, Structure.from_data(data))
-            for rank, each in zip(control.ranks, shared)
-            for data in each
-        ]
-        first_rank, first = found[0]
-        for rank, other in found:
-            if replace(other, links=first.links) != first:
-                raise RankError(_difference(first_rank, first, rank, other))
-        return replace(
-            first, links=tuple(sorted({link for _, each in found for link in each.links}))
-        )
-
-    def _checksum(self, parts: Sequence[Microbatch]) -> int:
-        """Stages that read different data would train on nonsense. A GPU is asked only at first."""
-        is_step = self._sharding.stored  # An example batch need only have the right shapes.
-        return agreement.batch_checksum(parts, is_step, on_device=is_step and self._steps < 2)
-
-    def _fall_back(self, refusal: Refusal, training: bool) -> None:
-        self._fallback.accept(refusal, training)
-        if training:
-            self._latest = None
-
-
-def _difference(rank: int, structure: Structure, other_rank: int, other: Structure) -> str:
-    def uses(each: Structure) -> set[str]:
-        read = {name for pack in each.packs if pack.readers for name in pack.parameters}
-        trained = {f"the gradient of {name}" for pack in each.packs for name in pack.trained}
-        return {*each.segments, *read, *trained}
-
-    for pack, twin in zip(structure.packs, other.packs):
-        if pack.parameters == twin.parameters and pack.stored_bytes != twin.stored_bytes:
-            return (
-                f"Ranks {rank} and {other_rank} hold {listing(pack.parameters, 3)} in different "
-                "dtypes. Cast the model alike on every rank, and a pipelined one before parallelize()."
-            )
-    if not uses(structure) - uses(other):
-        rank, structure, other_rank, other = other_rank, other, rank, structure
-    only = sorted(uses(structure) - uses(other), key=lambda name: (len(name), name))
-    what = f"uses {listing(only, 3)}, which" if only else "runs its modules in an order that"
-    return (
-        f"Ranks take different paths through the model: rank {rank} {what} a micro-batch of rank "
-        f"{other_rank} does not. Run the same modules on every rank, if need be on an empty input."
-    )
+            stack.enter_context(torch.no_grad())
+            # Whatever autocast was to do is in the graph already.
+            stack.enter_context(torch.autocast(mesh.device.type, enabled=False))
+            stack.enter_context(mesh.matching(Matching.PROVEN))
+            return Interpreter(loaded, frames).run(spans, trim_heap)

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -14,39 +14,58 @@ from shardweave.state.transfer import Reduction
 
 
 class Totals:
+    """This rank's part of each summed gradient, and its losses. `.grad` is untouched until `finish`."""
+
     def __init__(self, mesh: ParallelMesh) -> None:
-        self.mesh = mesh
-        self.gradients: dict[Parameter, Tensor] = {}
+        self._mesh = mesh
+        self._gradients: dict[Parameter, Tensor] = {}
+        self._edits: dict[Parameter, list[Callable[[Tensor], object]]] = defaultdict(list)
         self.losses: list[Tensor] = []  # Pairs of a total and its weight.
 
     def add(self, reduction: Reduction) -> None:
         for parameter, part in zip(reduction.parameters, reduction.wait()):
-            if part is not None and self.gradients.setdefault(parameter, part) is not part:
-                self.gradients[parameter].add_(part)
+            if part is None:
+                continue
+            if parameter in self._gradients:
+                self._gradients[parameter].add_(part)
+            else:
+                self._gradients[parameter] = part
 
-    def of(self, parameter: Parameter) -> Tensor:
-        if parameter not in self.gradients:
-            self.gradients[parameter] = torch.zeros_like(
+    def edit_later(self, parameter: Parameter, edit: Callable[[Tensor], object]) -> None:
+        """Edits come after all reductions, so that no plan changes the order of a sum."""
+        self._edits[parameter].append(edit)
+
+    def apply_edits(self) -> None:
+        for parameter in list(self._edits):
+            self.completed(parameter)
+
+    def completed(self, parameter: Parameter) -> Tensor:
+        """A gradient whose reductions have all ended, edited and contiguous. None gives zeros."""
+        if parameter not in self._gradients:
+            self._gradients[parameter] = torch.zeros_like(
                 parameter.local, dtype=parameter.reduce_dtype
             )
-        return self.gradients[parameter]
+        gradient = self._gradients[parameter] = self._gradients[parameter].contiguous()
+        for edit in self._edits.pop(parameter, ()):
+            edit(gradient)
+        return gradient
 
     def finish(self) -> Tensor:
         """Add the gradients to `.grad`, and return the loss. Nothing here waits for the device."""
         total, weight = self._summed_losses()
-        scale = torch.where(weight != 0, weight.reciprocal(), 0) * self.mesh.hardware.health()
-        _scale(self.gradients.values(), scale)
-        while self.gradients:
-            parameter, gradient = self.gradients.popitem()
+        scale = torch.where(weight != 0, weight.reciprocal(), 0) * self._mesh.hardware.health()
+        _scale(self._gradients.values(), scale)
+        while self._gradients:
+            parameter, gradient = self._gradients.popitem()
             parameter.accumulate(gradient)
         loss: Tensor = total * scale
         return loss.to(torch.get_default_dtype())
 
     def _summed_losses(self) -> Tensor:
-        mesh, occasion = self.mesh, "finishing a step"
+        mesh, occasion = self._mesh, "finishing a step"
         nothing = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         own = torch.stack([nothing, *self.losses]).sum(0)
-        if mesh.everyone.native:
+        if mesh.is_native:
             return mesh.everyone.all_reduce([own], "the step's loss").wait()[0]
         # Gloo's own sum goes round a ring, in as many hops as there are ranks.
         summed = mesh.control.fold(occasion, own.tolist(), lambda *two: [*map(operator.add, *two)])

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,8 @@ from torch import Tensor, nn
 from shardweave import _torch
 from shardweave.capture import batches
 from shardweave.capture.batches import Microbatch
-from shardweave.capture.tracing import CaptureTarget, refuse_constant, tally, total_and_weight
+from shardweave.capture.loss import refuse_constant, tally, total_and_weight
+from shardweave.capture.tracing import CaptureTarget
 from shardweave.eager import dropin, modules, randomness, reducing
 from shardweave.errors import UsageError
 from shardweave.runtime.totals import Totals
@@ -19,10 +19,10 @@ from shardweave.state.tensors import operands
 
 
 def run(
-    subject: CaptureTarget, microbatches: Sequence[Microbatch], training: bool, uneven: bool
+    target: CaptureTarget, microbatches: Sequence[Microbatch], training: bool, uneven: bool
 ) -> Totals:
     """With `uneven` counts, ranks can share only one gather and one reduction of each unit."""
-    sharding = subject.sharding
+    sharding = target.sharding
     totals = Totals(sharding.mesh)
     reduce_once = uneven or all(unit.reshard is False for unit in sharding.units)
     gradients = _states_of_gradients(sharding)
@@ -32,7 +32,7 @@ def run(
         collector = stack.enter_context(reducing.collecting())
         stack.callback(modules.engine_of(sharding).reductions.forget)
         for number, microbatch in enumerate(microbatches, start=1):
-            total, weight = _forward(subject, microbatch, training)
+            total, weight = _forward(target, microbatch, training)
             totals.losses.append(tally(total, weight))
             if training:
                 refuse_constant(total)
@@ -50,14 +50,14 @@ def run(
 
 
 def _forward(
-    subject: CaptureTarget, microbatch: Microbatch, training: bool
+    target: CaptureTarget, microbatch: Microbatch, training: bool
 ) -> tuple[Tensor, Tensor]:
-    model, hardware = subject.sharding.model, subject.sharding.mesh.hardware
+    model, hardware = target.sharding.model, target.sharding.mesh.hardware
     data = batches.map_tensors(hardware.upload, microbatch.data)
-    streams = modules.engine_of(subject.sharding).streams
+    streams = modules.engine_of(target.sharding).streams
     rows = randomness.rows_of(batches.tensors_in(data))
     with torch.set_grad_enabled(training), streams.drawing(None, model.training, rows):
-        result = subject.loss_fn(model, data)
+        result = target.loss_fn(model, data)
         return total_and_weight(result, torch.full((), microbatch.share, device=hardware.place))
 
 
@@ -87,7 +87,7 @@ def _states_of_gradients(sharding: Sharding) -> list[_torch.TensorState | None]:
 
 def _refuse_unsharded_parameters(total: Tensor) -> None:
     """Their gradients would be neither weighted nor summed over ranks."""
-    pending: list[Any] = [total.grad_fn]
+    pending: list[torch.autograd.graph.Node | None] = [total.grad_fn]
     seen = set(pending)
     while pending:
         node = pending.pop()

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from shardweave import ir
-from shardweave.capture.graph_cache import Call
 from shardweave.devices import Device
 from shardweave.ir import GraphInput, Node, Ref, Value, aten
 from shardweave.ir.codegen import Listing
-from shardweave.passes.regions import Region
-from shardweave.runtime.executable import restrided
+from shardweave.ir.regions import Region
+from shardweave.runtime.graphs import Call
+from shardweave.runtime.regions import restrided
 from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Buffer
 
@@ -33,22 +33,24 @@ def _is_continuous(value: Value) -> bool:
     return value.meta.dtype.is_floating_point or value.meta.dtype.is_complex
 
 
-class Rehearsal:
+class TrialInputs:
+    """Makes any value of one micro-batch's graph, with no weights and no communication."""
+
     def __init__(self, call: Call, hardware: Device) -> None:
         self._call, self._hardware = call, hardware
         self._from_batch: set[Node] = set()  # What no weight has a part in.
-        for node in call.variant.graph.nodes:
-            if all(self._is_real(ref.value) for ref in node.refs()):
+        for node in call.prepared.graph.nodes:
+            if not node.collective and all(self._is_real(ref.value) for ref in node.refs()):
                 self._from_batch.add(node)
 
     def _outside(self, value: Value) -> Tensor | None:
         """None for what has no value yet, or not on this rank."""
         source = value.source
-        if isinstance(source, Parameter):
+        if source is None or isinstance(source, Parameter):
             return None
         if isinstance(source, GraphInput):
-            return self._call.given[source.position]
-        tensor: Tensor = source.tensor if isinstance(source, Buffer) else source
+            return self._call.inputs[source.position]
+        tensor = source.tensor if isinstance(source, Buffer) else source
         return None if tensor.is_meta else tensor
 
     def _is_real(self, value: Value) -> bool:
@@ -69,14 +71,14 @@ class Rehearsal:
         return all(map(self._takes_any_floats, nodes))
 
     def _takes_any_floats(self, node: Node) -> bool:
-        if not node.results():  # It prints or asserts.
+        if node.collective or not node.results():  # It communicates, prints or asserts.
             return False
         if node in self._from_batch:
             return True
         if node.op in _CASTS and any(_is_continuous(ref.value) for ref in node.refs()):
             return all(_is_continuous(v) or v.meta.dtype is torch.bool for v in node.results())
-        is_known = node.op.namespace in ("aten", "prims", "shardweave")
-        return is_known and not any(part in node.op.__name__ for part in _PARTICULAR)
+        is_known = node.operator.namespace in ("aten", "prims", "shardweave")
+        return is_known and not any(part in node.operator.__name__ for part in _PARTICULAR)
 
     def tensor(self, value: Value) -> Tensor:
         sizes = self._call.sizes
@@ -87,6 +89,6 @@ class Rehearsal:
             outside = self._outside(value)
             assert outside is not None
             return restrided(outside.detach().to(meta.device), meta.stride)
-        listing = Listing(self._ancestry([value]), [Ref(value, (), value.meta)], ())
+        listing = Listing(self._ancestry([value]), [Ref.to(value)], ())
         inputs = [*map(sizes, listing.sizes), *map(self.tensor, listing.inputs)]
         return restrided(listing.module().forward(*inputs)[0], meta.stride)

@@ -1,0 +1,56 @@
+"""What a pass defines to put communication of its own into a graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from shardweave.comm.communicator import Communicator
+from shardweave.comm.endpoint import Pending
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state.parameter import Parameter
+
+if TYPE_CHECKING:
+    from shardweave.ir.nodes import Node
+
+
+class CollectiveCall(NamedTuple):
+    """What the runtime lends a collective for one micro-batch."""
+
+    mesh: ParallelMesh
+    communicator: Communicator  # Along its axis, for its purpose.
+    label: str  # For what it starts, so that a stall can be named.
+    # Takes a parameter, and an edit to make to this rank's part of its gradient once that is reduced.
+    edit_gradient: Callable[[Parameter, Callable[[Tensor], object]], None]
+
+
+class Collective(ABC):
+    """The operator of a node that communicates along one mesh axis, which is not the pipeline.
+
+    The node's task is cut into parts round it. The checker, the simulator and the interpreter know
+    only what this class declares, so a new kind needs no change to them. Every rank along the axis
+    must have the same collectives in the same tasks, whatever the shape of its batch.
+    """
+
+    name: str  # For plans and errors. It should name the parameter or module concerned.
+    axis: str
+    purpose: str = "data"  # Another purpose gets another communicator, with a queue of its own.
+    reads_shards_of: Parameter | None = None  # A parameter that it reads as stored, ungathered.
+    trains: Parameter | None = None  # A parameter for which it calls `edit_gradient`.
+
+    @abstractmethod
+    def payload_bytes(self, node: "Node") -> int:
+        """What a rank deals out evenly among the members, itself included."""
+
+    def peak_bytes(self, node: "Node") -> int:
+        """The most that it allocates at once."""
+        return self.payload_bytes(node)
+
+    @abstractmethod
+    def start(self, call: CollectiveCall, operands: Sequence[Tensor]) -> Pending[Sequence[Tensor]]:
+        """From the node's operands, which it must not edit, to the node's results."""
+
+    @abstractmethod
+    def start_idle(self, call: CollectiveCall) -> Pending[Sequence[Tensor]]:
+        """Take part for a rank that has fewer micro-batches than the others, and lacks this one."""

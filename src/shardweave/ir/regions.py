@@ -1,0 +1,111 @@
+"""The one way of cutting a graph: into a region per part, with edges for whatever crosses.
+
+Regions are filled on demand, from the last part to the first. Cutting leaves the graph as it is, so
+the planner can try other levels of recomputation.
+"""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shardweave.ir.graph import Graph
+from shardweave.ir.nodes import Node, Value
+from shardweave.ir.outputs import GraphOutput
+from shardweave.ir.recomputation import recomputed
+from shardweave.plan.workload import Part, Task
+from shardweave.state.parameter import Parameter
+
+
+class Edge(NamedTuple):
+    """A value that passes between parts. A recomputed one is made twice, so it goes by its maker."""
+
+    value: Value
+    producer: Part
+
+
+@dataclass(eq=False)
+class Region:
+    """What one part runs: nodes and then outputs, or else one collective."""
+
+    part: Part
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[GraphOutput] = field(default_factory=list)
+    collective: Node | None = None
+    inputs: dict[Value, Part | None] = field(default_factory=dict)  # None: from outside the graph.
+    exports: dict[Value, None] = field(default_factory=dict)  # What other parts read, in order.
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.nodes or self.outputs or self.collective)
+
+    @functools.cached_property
+    def edges(self) -> list[Edge]:
+        return [Edge(value, producer) for value, producer in self.inputs.items() if producer]
+
+    def parameters(self) -> list[Parameter]:
+        return [value.source for value in self.inputs if isinstance(value.source, Parameter)]
+
+
+Regions = dict[Part, Region]  # In an order in which one micro-batch can run.
+
+
+def cut(graph: Graph, levels: Sequence[str]) -> Regions:
+    """`levels[s]` says how much of segment s is recomputed."""
+    part_of, last_part = _number_parts(graph)
+    parts = (Part(*task, n) for task in graph.task_order() for n in range(last_part[task] + 1))
+    regions = {part: Region(part) for part in parts}
+    for output in graph.outputs:
+        regions[Part(*output.task, last_part[output.task])].outputs.append(output)
+    unconditional = defaultdict(list)
+    for node in graph.nodes:
+        if node.once or node.collective:
+            unconditional[part_of[node]].append(node)
+    redone = recomputed(graph, levels)
+
+    def maker(value: Value, reader: Part) -> Part | None:
+        if value.node is None:
+            return None
+        made = part_of[value.node]
+        # Recomputation is only B making a forward value itself, where it would otherwise ask F.
+        if value in redone and reader.kind != "F" and reader.segment == made.segment:
+            return Part("B", made.segment)
+        return made
+
+    for part, region in reversed(regions.items()):
+        included = set(unconditional[part])
+        wanted = [ref.value for node in unconditional[part] for ref in node.refs()]
+        wanted += [ref.value for output in region.outputs for ref in output.operands]
+        wanted += region.exports
+        while wanted:
+            value = wanted.pop()
+            producer = maker(value, part)
+            if producer != part:
+                region.inputs[value] = producer
+                if producer:
+                    regions[producer].exports[value] = None
+            elif value.node and value.node not in included:
+                included.add(value.node)
+                wanted += [ref.value for ref in value.node.refs()]
+        region.nodes = sorted(included, key=lambda node: node.order)
+        if region.nodes and region.nodes[0].collective:
+            region.collective = region.nodes.pop()
+        region.exports = dict.fromkeys(sorted(region.exports, key=lambda value: value.number))
+    return regions
+
+
+def _number_parts(graph: Graph) -> tuple[dict[Node, Part], Counter[Task]]:
+    """Each node's part, and the number of each task's last part."""
+    part_of: dict[Node, Part] = {}
+    last_part: Counter[Task] = Counter()
+    current = {task: Part(*task) for task in graph.task_order()}
+    for node in graph.nodes:
+        task = node.task
+        if node.collective:
+            part_of[node] = Part(*task, last_part[task] + 1)
+            last_part[task] += 2
+            current[task] = Part(*task, last_part[task])
+        else:
+            part_of[node] = current[task]
+    return part_of, last_part
