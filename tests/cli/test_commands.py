@@ -14,6 +14,7 @@ import pytest
 import torch
 from commands import SHARDWEAVE, environment, execute, metrics
 from peft import AutoPeftModelForCausalLM
+from plan.choices import choices_by_name
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -21,6 +22,7 @@ from shardweave.cli.runs import Run
 from shardweave.cli.settings import Settings
 
 STEPS = 60
+RELEASED = Path(__file__).parents[1] / "data" / "run-format-1"
 
 
 def train(folder, *flags):
@@ -106,6 +108,31 @@ def test_a_kill_a_signal_damage_and_another_layout(finished, tmp_path):
     resumed = [row["loss"] for row in metrics(tmp_path)]
     assert len(resumed) == STEPS
     assert resumed[: step + 3] == pytest.approx(expected[: step + 3], rel=1e-4)
+
+
+def test_a_run_of_the_first_release_resumes_with_its_plan(tmp_path):
+    copied = shutil.copytree(RELEASED, tmp_path / "copy")
+    folder, base = copied / "run", (copied / "base").resolve()
+    description = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(description | {"model": str(base)}))
+    output = execute(
+        *(*SHARDWEAVE, "train", "--model", base, "--data", copied / "text.txt", "--output", folder),
+        *("--seq-len", 16, "--global-batch", 4, "--lr", 0.01, "--steps", 6),
+        *("--ranks", 2, "--device", "cpu", "--no-compile"),
+    )
+    assert "Resuming after step 3." in output
+
+    (stored,) = (RELEASED / "run").glob("plan-*.json")
+    assert [path.name for path in folder.glob("plan-*.json")] == [stored.name]
+    followed = (folder / stored.name).read_text()
+    assert choices_by_name(followed) == choices_by_name(stored.read_text())
+
+    earlier = (RELEASED / "run" / "metrics.jsonl").read_text()
+    assert (folder / "metrics.jsonl").read_text().startswith(earlier)
+    rows = metrics(folder)
+    assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6]
+    released = json.loads((RELEASED / "resumed-losses.json").read_text())
+    assert [row["loss"] for row in rows[3:]] == pytest.approx(released, rel=1e-5)
 
 
 def as_another_run(path):
