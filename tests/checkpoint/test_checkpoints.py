@@ -101,12 +101,12 @@ def test_resuming_with_dropout_is_bit_identical(mode, tmp_path):
 
         def loss_fn(model, batch):
             loss = next_token(model, batch)
-            return found.append(loss.item()) or loss if mode == "shard" else loss
+            if mode == "shard":
+                found.append(loss.item())
+            return loss
 
-        step, optimizer = (
-            stepper(mode, model, loss_fn, tokens(2, vocabulary=13), mesh),
-            adam(model.parameters()),
-        )
+        step = stepper(mode, model, loss_fn, tokens(2, vocabulary=13), mesh)
+        optimizer = adam(model.parameters())
         if load:
             sw.load(tmp_path, model, optimizer)
         for _ in range(steps):
@@ -218,7 +218,7 @@ def die_while_replacing(path, syncs):
     sw.save(path, Stack(1), extra="new")
 
 
-def test_a_save_killed_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
+def test_a_save_killed_at_any_moment_leaves_a_complete_checkpoint(tmp_path):
     found = []
     for syncs in range(7):
         sw.save(tmp_path, Stack(1), extra="old")

@@ -1,4 +1,8 @@
-"""A checkpoint on disk. docs/checkpoints.md describes the format."""
+"""A checkpoint on disk. docs/checkpoints.md describes the format.
+
+Each save writes a new generation: a folder of data files. The manifest names one generation, and is
+replaced by a rename, so a crash at any moment leaves either the old checkpoint or the new.
+"""
 
 import json
 import math
@@ -7,28 +11,37 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from shardweave.cache import digest
 from shardweave.checkpoint import values
+from shardweave.checkpoint.manifest import ChunkEntry, Content, FileEntry
+from shardweave.checkpoint.randomness import RandomState
 from shardweave.errors import CheckpointError
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _GENERATION = re.compile(r"data-[0-9a-f]{16}")
 _FILE = re.compile(_GENERATION.pattern + r"/rank-\d+\.(bin|json)")
-_BLOCK = 2**20
+_BLOCK = 2**20  # Small enough to be still in the CPU's cache for the write, after the checksum.
+
+
+class Record(TypedDict):
+    """What a rank saved for itself."""
+
+    extra: object
+    random: RandomState
 
 
 def new_generation(path: Path) -> str:
     """A fresh folder for a save's files, beside those of the checkpoint that it will replace."""
-    if path.is_file() or (path.is_dir() and not _is_ours(path)):
+    if path.is_file() or (path.is_dir() and not _may_save_into(path)):
         raise CheckpointError(
             f"{path} holds something that is no checkpoint. Save to a new folder."
         )
@@ -40,17 +53,18 @@ def new_generation(path: Path) -> str:
     return generation
 
 
-def _is_ours(path: Path) -> bool:
-    ours = [bool(_GENERATION.fullmatch(entry.name)) for entry in path.iterdir()]
-    return all(ours) or (any(ours) and (path / MANIFEST).exists())
+def _may_save_into(folder: Path) -> bool:
+    """Whether it is empty, holds only unfinished saves, or holds a checkpoint."""
+    is_generation = [bool(_GENERATION.fullmatch(entry.name)) for entry in folder.iterdir()]
+    return all(is_generation) or (any(is_generation) and (folder / MANIFEST).exists())
 
 
-def write(path: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, int]:
+def write(path: Path, blocks: Iterable[bytes | memoryview]) -> FileEntry:
     """Returns the file's entry for the manifest, once it is safely on disk."""
     checksum = 0
     with path.open("wb") as file:
         for block in blocks:
-            for start in range(0, len(block), _BLOCK):  # Small enough to be read from cache twice.
+            for start in range(0, len(block), _BLOCK):
                 checksum = zlib.crc32(block[start : start + _BLOCK], checksum)
                 file.write(block[start : start + _BLOCK])
         file.flush()
@@ -66,7 +80,7 @@ def _sync(folder: Path) -> None:
         os.close(descriptor)
 
 
-def commit(path: Path, generation: str, content: Mapping[str, Any]) -> None:
+def commit(path: Path, generation: str, content: Content) -> None:
     """One rename replaces the old checkpoint with the new. Only then is the old one removed."""
     for name in content["files"]:
         if not (path / name).exists():
@@ -74,10 +88,8 @@ def commit(path: Path, generation: str, content: Mapping[str, Any]) -> None:
                 f"Rank 0 cannot see {path / name}. Save where all hosts share a file system."
             )
     draft = path / generation / MANIFEST
-    write(
-        draft,
-        [json.dumps({"format": FORMAT, "digest": digest(content), "content": content}).encode()],
-    )
+    manifest = {"format": FORMAT, "digest": digest(content), "content": content}
+    write(draft, [json.dumps(manifest).encode()])
     _sync(path / generation)
     _sync(path)
     draft.replace(path / MANIFEST)
@@ -89,7 +101,10 @@ def commit(path: Path, generation: str, content: Mapping[str, Any]) -> None:
 
 
 class Checkpoint:
-    """Reads one, in any process, with or without a process group."""
+    """Reads a checkpoint, in any process, with or without a process group.
+
+    Opening one checks its manifest. Only `verify` checks the data files.
+    """
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
@@ -100,16 +115,17 @@ class Checkpoint:
             manifest = json.loads(file.read_bytes())
             if manifest["format"] != FORMAT:
                 raise CheckpointError(
-                    f"{file} has format {manifest['format']}, and this shardweave reads {FORMAT}. Upgrade it."
+                    f"{file} has format {manifest['format']}, and this shardweave reads {FORMAT}. "
+                    "Upgrade it."
                 )
-            self.content: dict[str, Any] = manifest["content"]
+            self.content: Content = manifest["content"]
             intact = manifest["digest"] == digest(self.content)
             intact &= all(_FILE.fullmatch(name) for name in self.content["files"])
         except (OSError, ValueError, KeyError, TypeError):
             intact = False
         if not intact:
             raise self._damage(MANIFEST, "its checksum is wrong")
-        self.tensors: dict[str, Any] = self.content["tensors"]
+        self.tensors = self.content["tensors"]
 
     def _damage(self, name: str, how: str) -> CheckpointError:
         return CheckpointError(
@@ -134,24 +150,26 @@ class Checkpoint:
             if checksum != entry["crc32"]:
                 raise self._damage(name, "its checksum is wrong")
 
-    def record(self, rank: int) -> dict[str, Any]:
-        """What a rank saved for itself: its random state and `extra`."""
+    def record(self, rank: int) -> Record:
         name = self.content["records"][rank]
-        record: dict[str, Any] = values.decode(json.loads((self.path / name).read_bytes()))
+        record: Record = values.decode(json.loads((self.path / name).read_bytes()))
         return record
 
     def model_keys(self) -> Iterator[str]:
         return (key.removeprefix("model/") for key in self.tensors if key.startswith("model/"))
 
     def read_into(
-        self, key: str, chunk: Mapping[str, Any], offsets: Sequence[int], target: Tensor
+        self, key: str, chunk: ChunkEntry, offsets: Sequence[int], target: Tensor
     ) -> None:
         """Fill `target` from the part of a saved chunk that begins at `offsets` within it."""
         if chunk["file"] not in self.content["files"]:
             raise self._damage(MANIFEST, f"{key} lies in a file that it does not list")
-        dtype, sizes = values.dtype_named(self.tensors[key]["dtype"]), list(chunk["sizes"])
-        skipped = offsets[0] * math.prod(sizes[1:]) * dtype.itemsize if sizes else 0
-        sizes[:1] = target.shape[:1]
+        dtype = values.dtype_named(self.tensors[key]["dtype"])
+        # The rows that `target` needs are read at their full width, and narrowed afterwards.
+        row_shape = chunk["sizes"][1:]
+        sizes = [*target.shape[:1], *row_shape]
+        first_row = offsets[0] if chunk["sizes"] else 0
+        skipped = first_row * math.prod(row_shape) * dtype.itemsize
         in_place = (
             sizes == list(target.shape)
             and target.is_cpu
@@ -168,7 +186,7 @@ class Checkpoint:
                 rows = rows.narrow(dim, offsets[dim], target.shape[dim])
             target.copy_(rows)
 
-    def whole(self, key: str) -> Tensor:
+    def read_unsharded(self, key: str) -> Tensor:
         entry = self.tensors[key]
         tensor = torch.empty(entry["shape"], dtype=values.dtype_named(entry["dtype"]), device="cpu")
         for chunk in entry["chunks"]:

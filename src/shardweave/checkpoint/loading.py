@@ -1,9 +1,9 @@
 """`load`: check everything on every rank, and only then touch the model."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,25 +19,48 @@ from torch.optim import Optimizer
 from shardweave import _torch
 from shardweave.checkpoint import values
 from shardweave.checkpoint.files import Checkpoint
+from shardweave.checkpoint.manifest import TensorEntry
+from shardweave.checkpoint.randomness import restore_random_state
 from shardweave.checkpoint.saving import finish_saves
-from shardweave.checkpoint.state import State, control_of, keyed_parameters, restore_random_state
+from shardweave.checkpoint.state import Optimizers, State, control_of, keyed_parameters
 from shardweave.errors import CheckpointError, listing
 from shardweave.state.tensors import layout
 
 _OCCASION = "loading a checkpoint"
+# These say how an update is computed, not what it computes, so the loading run's values stay.
+_IMPLEMENTATION_OPTIONS = ("fused", "foreach", "capturable")
 
 
-def load(path: str | PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:
+class _OptimizerLoad(NamedTuple):
+    """A state dict for `optimizer`, whose tensors hold nothing until `targets` have been read."""
+
+    optimizer: Optimizer
+    state: dict[int, dict[str, object]]
+    param_groups: list[dict[str, object]]
+    targets: dict[str, Tensor]  # By their keys in the checkpoint.
+
+    def apply(self) -> None:
+        if not keyed_parameters(self.optimizer):
+            self.optimizer.load_state_dict({"state": self.state, "param_groups": self.param_groups})
+            return
+        for group, saved in zip(self.optimizer.param_groups, self.param_groups):
+            group.update({key: value for key, value in saved.items() if key != "params"})
+        # A fused TorchRec optimizer passes its learning rate on to its tables in zero_grad().
+        self.optimizer.zero_grad()
+
+
+def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Restore model, optimizer and random state from a checkpoint of any layout. Returns `extra`."""
     finish_saves()
     control = control_of(model)
     ranks = len(control.ranks)
     with control.together(_OCCASION):
         checkpoint, state = Checkpoint(path), State(model, optimizer)
-        targets = _model_targets(checkpoint, state)
-        restored = [
-            (each, _optimizer_state(checkpoint, state, each, targets)) for each in state.optimizers
-        ]
+        _check_model(checkpoint, state)
+        targets = {f"model/{name}": t for name, t in state.tensors.items() if state.is_here(t)}
+        optimizer_loads = [_prepare(checkpoint, state, each) for each in state.optimizers]
+        for each in optimizer_loads:
+            targets.update(each.targets)
         checkpoint.verify(control.index, ranks)
     control.agree(_OCCASION, {"the checkpoint": checkpoint.content["records"][0]})
     # DCP works out its offsets in tensors on the default device.
@@ -46,13 +69,8 @@ def load(path: str | PathLike[str], model: nn.Module, optimizer: Any = None) -> 
         record = checkpoint.record(control.index if ranks == saved_ranks else 0)
         with _torch.plainly():
             _read(checkpoint, targets)
-        for each, state_dict in restored:
-            if keyed_parameters(each):
-                for group, saved in zip(each.param_groups, state_dict["param_groups"]):
-                    group.update({key: value for key, value in saved.items() if key != "params"})
-                each.zero_grad()  # Which is when a fused optimizer passes on its learning rate.
-            else:
-                each.load_state_dict(state_dict)
+        for each in optimizer_loads:
+            each.apply()
         for key, value in values.decode(checkpoint.content["objects"]).items():
             if key.endswith("_extra_state"):
                 model.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
@@ -60,7 +78,8 @@ def load(path: str | PathLike[str], model: nn.Module, optimizer: Any = None) -> 
     return record["extra"]
 
 
-def _model_targets(checkpoint: Checkpoint, state: State) -> dict[str, Tensor]:
+def _check_model(checkpoint: Checkpoint, state: State) -> None:
+    """Raise unless the model has the checkpoint's names, ties, dtypes and shapes."""
     aliases, remedy = checkpoint.content["aliases"], "Build the model as it was when saved."
     saved, wanted = {*checkpoint.model_keys(), *aliases}, {*state.tensors, *state.aliases}
     if missing := sorted(wanted - saved):
@@ -77,7 +96,8 @@ def _model_targets(checkpoint: Checkpoint, state: State) -> dict[str, Tensor]:
     for name, tensor in state.tensors.items():
         entry = checkpoint.tensors[f"model/{name}"]
         found = f"{entry['dtype']} {tuple(entry['shape'])}"
-        if found != (expected := f"{values.dtype_name(tensor.dtype)} {tuple(tensor.shape)}"):
+        expected = f"{values.dtype_name(tensor.dtype)} {tuple(tensor.shape)}"
+        if found != expected:
             raise CheckpointError(
                 f"{name} is {found} in {checkpoint.path}, but {expected} in the model. {remedy}"
             )
@@ -85,66 +105,82 @@ def _model_targets(checkpoint: Checkpoint, state: State) -> dict[str, Tensor]:
             raise CheckpointError(
                 f"{name} is on the meta device. Shard the model or call to_empty() first."
             )
-    return {
-        f"model/{name}": tensor for name, tensor in state.tensors.items() if state.is_here(tensor)
-    }
 
 
-def _optimizer_state(
-    checkpoint: Checkpoint, state: State, optimizer: Optimizer, targets: dict[str, Tensor]
-) -> dict[str, Any]:
-    """A state dict for `optimizer`. Its tensors are still empty, and are added to `targets`."""
-    content, kind = checkpoint.content, type(optimizer).__name__
-    if not content["groups"]:
+def _prepare(checkpoint: Checkpoint, state: State, optimizer: Optimizer) -> _OptimizerLoad:
+    """Check `optimizer` against the checkpoint, and allocate its state. It is not changed."""
+    scalars = checkpoint.content["scalars"]
+    if not checkpoint.content["groups"]:
         raise CheckpointError(
             f"{checkpoint.path} was saved without an optimizer. Load it without one."
         )
-    group_of = {
-        name: at for at, group in enumerate(content["groups"]) for name in group["parameters"]
-    }
-    keys_of = defaultdict(list)
-    for key in (*checkpoint.tensors, *content["scalars"]):
-        if key.startswith("optimizer/"):
-            keys_of[key.removeprefix("optimizer/").rpartition("/")[0]].append(key)
-    states: list[dict[str, Any]] = []
-    groups = []
+    keys_of, group_of = _state_keys(checkpoint), _group_numbers(checkpoint)
+    prepared = _OptimizerLoad(optimizer, state={}, param_groups=[], targets={})
+    first = 0  # A state dict numbers the parameters through all groups.
     for group in optimizer.param_groups:
         names = [state.name(parameter, optimizer) for parameter in group["params"]]
-        sources = [content["groups"][at] for at in {group_of[n] for n in names if n in group_of}]
-        if len(sources) > 1 or any(source["class"] != kind for source in sources):
-            raise CheckpointError(
-                f"{checkpoint.path} trained {listing(names, 2)} in {len(sources)} group(s) of "
-                f"{sources[0]['class']}, not in one of {kind}. Build the optimizer as it was when saved."
-            )
-        options = values.decode(sources[0]["options"]) if sources else {}
-        # How the update is computed is this run's choice; what it computes is the checkpoint's.
-        own = {key: group[key] for key in ("fused", "foreach", "capturable") if key in group}
-        groups.append(
-            {
-                **group,
-                **options,
-                **own,
-                "params": list(range(len(states), len(states) + len(names))),
-            }
-        )
-        for name, parameter in zip(names, group["params"]):
-            states.append({})
-            for key in keys_of[name] if state.is_here(parameter) else ():
+        numbers = list(range(first, first + len(names)))
+        first += len(names)
+        saved = _saved_options(checkpoint, group_of, names, type(optimizer).__name__)
+        kept = {key: group[key] for key in _IMPLEMENTATION_OPTIONS if key in group}
+        prepared.param_groups.append({**group, **saved, **kept, "params": numbers})
+        for number, name, parameter in zip(numbers, names, group["params"]):
+            if not state.is_here(parameter):
+                continue
+            fields: dict[str, object] = {}
+            for key in keys_of.get(name, ()):
                 field = key.rpartition("/")[2]
-                if key in content["scalars"]:
-                    states[-1][field] = values.decode(content["scalars"][key])
+                if key in scalars:
+                    fields[field] = values.decode(scalars[key])
                 elif keyed_parameters(optimizer):
-                    targets[key] = optimizer.state[parameter][field]
+                    prepared.targets[key] = optimizer.state[parameter][field]
                 else:
-                    targets[key] = states[-1][field] = _empty_state(
-                        checkpoint.tensors[key], parameter, field
-                    )
-    return {"state": {at: each for at, each in enumerate(states) if each}, "param_groups": groups}
+                    empty = _empty_state(checkpoint.tensors[key], parameter, field)
+                    prepared.targets[key] = fields[field] = empty
+            if fields:
+                prepared.state[number] = fields
+    return prepared
 
 
-def _empty_state(entry: Mapping[str, Any], parameter: Tensor, field: str) -> Tensor:
+def _state_keys(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """The keys of each parameter's saved optimizer state, by the parameter's name."""
+    keys = defaultdict(list)
+    for key in (*checkpoint.tensors, *checkpoint.content["scalars"]):
+        if key.startswith("optimizer/"):
+            name = key.removeprefix("optimizer/").rpartition("/")[0]
+            keys[name].append(key)
+    return keys
+
+
+def _group_numbers(checkpoint: Checkpoint) -> dict[str, int]:
+    """The saved group of each parameter, by the parameter's name."""
+    groups = checkpoint.content["groups"]
+    return {name: number for number, group in enumerate(groups) for name in group["parameters"]}
+
+
+def _saved_options(
+    checkpoint: Checkpoint, group_of: Mapping[str, int], names: Sequence[str], kind: str
+) -> dict[str, object]:
+    """The options of the one saved group that trained `names`. Empty if no group did."""
+    numbers = {group_of[name] for name in names if name in group_of}
+    groups = [checkpoint.content["groups"][number] for number in numbers]
+    if not groups:
+        return {}
+    if len(groups) > 1 or groups[0]["class"] != kind:
+        raise CheckpointError(
+            f"{checkpoint.path} trained {listing(names, 2)} in {len(groups)} group(s) of "
+            f"{groups[0]['class']}, not in one of {kind}. Build the optimizer as it was when saved."
+        )
+    options: dict[str, object] = values.decode(groups[0]["options"])
+    return options
+
+
+def _empty_state(entry: TensorEntry, parameter: Tensor, field: str) -> Tensor:
+    """Room for a tensor of optimizer state. One of its parameter's shape is sharded alike."""
     shape, dtype = tuple(entry["shape"]), values.dtype_named(entry["dtype"])
-    if not shape and (parameter.dim() or field == "step"):
+    # A scalar parameter's moments are scalars too, but they belong on its device.
+    is_counter = not shape and (parameter.dim() > 0 or field == "step")
+    if is_counter:
         return torch.empty((), dtype=dtype, device="cpu")
     local = _torch.local_tensor(parameter)
     if shape == parameter.shape:
@@ -152,23 +188,24 @@ def _empty_state(entry: Mapping[str, Any], parameter: Tensor, field: str) -> Ten
     return parameter.new_empty(shape, dtype=dtype)
 
 
+def _dcp_metadata(entry: TensorEntry) -> TensorStorageMetadata:
+    boxes = [
+        ChunkStorageMetadata(torch.Size(chunk["offsets"]), torch.Size(chunk["sizes"]))
+        for chunk in entry["chunks"]
+    ]
+    properties = TensorProperties(values.dtype_named(entry["dtype"]))
+    return TensorStorageMetadata(properties, torch.Size(entry["shape"]), boxes)
+
+
 def _read(checkpoint: Checkpoint, targets: Mapping[str, Tensor]) -> None:
-    """DCP's planner works out which saved chunks overlap this rank's shards."""
-    stored: dict[str, Any] = {}
-    for key in targets:
-        entry = checkpoint.tensors[key]
-        boxes = [
-            ChunkStorageMetadata(torch.Size(c["offsets"]), torch.Size(c["sizes"]))
-            for c in entry["chunks"]
-        ]
-        properties = TensorProperties(values.dtype_named(entry["dtype"]))
-        stored[key] = TensorStorageMetadata(properties, torch.Size(entry["shape"]), boxes)
+    """Fill `targets`. DCP's planner works out which saved chunks overlap this rank's shards."""
+    metadata = Metadata({key: _dcp_metadata(checkpoint.tensors[key]) for key in targets})
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner(dict(targets), Metadata(stored))
+    planner.set_up_planner(dict(targets), metadata)
     for item in planner.create_local_plan().items:
         key, number = item.storage_index.fqn, item.storage_index.index
         assert number is not None
-        if (target := planner.resolve_tensor(item).detach()).numel():
-            checkpoint.read_into(
-                key, checkpoint.tensors[key]["chunks"][number], item.storage_offsets, target
-            )
+        target = planner.resolve_tensor(item).detach()
+        if target.numel():
+            chunk = checkpoint.tensors[key]["chunks"][number]
+            checkpoint.read_into(key, chunk, item.storage_offsets, target)

@@ -1,11 +1,7 @@
 """What a checkpoint holds, as seen from one rank, under names that no layout changes."""
 
-import random
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,8 +12,11 @@ from shardweave.state.optimizers import follow_successors
 from shardweave.state.sharding import shardings_in
 from shardweave.state.state_dicts import named_state
 
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
 
 def control_of(model: nn.Module) -> Control:
+    """How the ranks that share `model` talk. An unsharded model is this process's alone."""
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"Expected the model after the path, not {type(model).__name__}.")
     shardings = current_shardings(model)
@@ -25,14 +24,19 @@ def control_of(model: nn.Module) -> Control:
 
 
 class State:
-    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+    """The model's and the optimizers' live tensors, and which of them this rank stores and writes.
+
+    Names are those of the unsharded model's state dict, and are the same on every rank.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizers) -> None:
         shardings = shardings_in(model)
         self._mesh = shardings[0].mesh if shardings else None
         self._parameters = {id(p.tensor): p for each in shardings for p in each.parameters}
         self._buffers = {id(b.tensor): b for each in shardings for b in each.buffers}
         self.tensors: dict[str, Tensor] = {}  # Each once, under its first name.
-        self.aliases: dict[str, str] = {}
-        self.objects: dict[str, Any] = {}  # What modules give through get_extra_state.
+        self.aliases: dict[str, str] = {}  # From a tied tensor's other names to its first.
+        self.objects: dict[str, object] = {}  # What modules give through get_extra_state.
         self._names: dict[int, str] = {}
         for key, value in named_state(model).items():
             if key.endswith("_extra_state") or not isinstance(value, Tensor):
@@ -46,6 +50,7 @@ class State:
             follow_successors(each)
 
     def name(self, parameter: Tensor, optimizer: Optimizer) -> str:
+        """The name under which a parameter's optimizer state is saved."""
         if id(parameter) in self._names:
             return self._names[id(parameter)]
         for name, tensor in keyed_parameters(optimizer).items():
@@ -59,28 +64,40 @@ class State:
     def is_here(self, tensor: Tensor) -> bool:
         """False for the parameters of other pipeline stages."""
         parameter = self._parameters.get(id(tensor))
-        return not (parameter and self._mesh) or self._mesh.pipeline_rank in parameter.owners
-
-    def writes(self, owner: Tensor, value: Any) -> bool:
-        """Whether this rank saves its part of `value`, which is `owner` or optimizer state of it."""
-        if self._mesh is None or hasattr(value, "local_shards"):  # TorchRec's have no copies.
+        if parameter is None or self._mesh is None:
             return True
-        holder = self._buffers[id(owner)].owner if id(owner) in self._buffers else 0
-        if id(owner) in self._parameters:
-            holder = self._parameters[id(owner)].owners[0]
+        return self._mesh.pipeline_rank in parameter.owners
+
+    def writes(self, model_tensor: Tensor, value: object) -> bool:
+        """Whether this rank saves its part of `value`: `model_tensor`, or optimizer state of it.
+
+        Of the ranks that have the same part, exactly one does.
+        """
+        # TorchRec's sharded tensors have `local_shards`, and no two ranks have the same.
+        if self._mesh is None or hasattr(value, "local_shards"):
+            return True
         is_split = any(placement.is_shard() for placement in getattr(value, "placements", ()))
-        return self._mesh.is_first_copy(holder, ["shard"] if is_split else [])
+        split_axes = ["shard"] if is_split else []
+        return self._mesh.is_first_copy(self._owning_pipeline_rank(model_tensor), split_axes)
+
+    def _owning_pipeline_rank(self, model_tensor: Tensor) -> int:
+        """The first, if several store it."""
+        if id(model_tensor) in self._parameters:
+            return self._parameters[id(model_tensor)].owners[0]
+        if id(model_tensor) in self._buffers:
+            return self._buffers[id(model_tensor)].owner
+        return 0
 
 
-def _plain_optimizers(optimizer: Any) -> Iterator[Optimizer]:
+def _plain_optimizers(optimizer: object) -> Iterator[Optimizer]:
     """Opens lists, and TorchRec's combined and wrapped optimizers."""
     if isinstance(optimizer, list | tuple):
         for each in optimizer:
             yield from _plain_optimizers(each)
     elif hasattr(optimizer, "optimizers"):
         yield from _plain_optimizers([each for _, each in optimizer.optimizers])
-    elif isinstance(getattr(optimizer, "_optimizer", None), Optimizer):
-        yield from _plain_optimizers(optimizer._optimizer)
+    elif isinstance(wrapped := getattr(optimizer, "_optimizer", None), Optimizer):
+        yield from _plain_optimizers(wrapped)
     elif isinstance(optimizer, Optimizer):
         yield optimizer
     elif optimizer is not None:
@@ -90,23 +107,8 @@ def _plain_optimizers(optimizer: Any) -> Iterator[Optimizer]:
 
 
 def keyed_parameters(optimizer: Optimizer) -> Mapping[str, Tensor]:
-    """Those of a fused TorchRec optimizer, whose state lives in its tables and is loaded in place."""
+    """A fused TorchRec optimizer's parameters by name; empty for any other optimizer.
+
+    Its state lives in its embedding tables, and is loaded in place.
+    """
     return getattr(optimizer, "params", {})
-
-
-def random_state() -> dict[str, Any]:
-    on_gpu = torch.cuda.is_available() and torch.cuda.is_initialized()
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
-        "cpu": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if on_gpu else None,
-    }
-
-
-def restore_random_state(state: Mapping[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
