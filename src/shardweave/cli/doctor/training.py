@@ -18,6 +18,8 @@ _TOLERANCE = 1e-4  # Of the largest weight. Rounding in fp32 gives a hundredth o
 
 
 class _Block(nn.Module):
+    """A small residual block, with both matrix and vector parameters."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norm, self.linear = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH)
@@ -31,6 +33,7 @@ def _loss(model: nn.Module, batch: Tensor) -> Tensor:
 
 
 def _largest_error(mesh: ParallelMesh, pipeline: int) -> float:
+    """The largest relative error of any loss or final weight. A NaN counts as 1."""
     device_mesh = init(pipeline=pipeline, device=mesh.device)
     index, count = data_rank(device_mesh)
     torch.manual_seed(0)
@@ -57,8 +60,10 @@ def _largest_error(mesh: ParallelMesh, pipeline: int) -> float:
 
 def check(mesh: ParallelMesh) -> Iterator[Finding]:
     ranks = len(mesh.control.ranks)
-    layouts = {"Sharded": 1} if ranks % 2 else {"Sharded": 1, "As a pipeline": 2}
-    for name, pipeline in layouts.items():
+    pipeline_sizes = {"Sharded": 1}
+    if ranks % 2 == 0:
+        pipeline_sizes["As a pipeline"] = 2
+    for name, pipeline in pipeline_sizes.items():
         error = mesh.control.fold("checking the hosts", _largest_error(mesh, pipeline), max)
         text = f"{name}, {_STEPS} steps differ from one process's by {error:.1e}."
         if error <= _TOLERANCE:
