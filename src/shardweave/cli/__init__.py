@@ -10,14 +10,17 @@ from shardweave.errors import ShardweaveError, require
 
 
 def tolerate_any_locale() -> None:
-    """A character that the terminal lacks is no reason to stop."""
+    """Print "?" for a character that the terminal's encoding lacks, rather than raise."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Keep the garbage collector off torch's objects, which all stay. That is seconds at the start."""
+    """Pause the garbage collector for a block of imports, and then exempt what they made.
+
+    torch's objects all stay alive, and scanning them again and again would take seconds.
+    """
     gc.disable()
     try:
         yield

@@ -1,4 +1,8 @@
-"""The process of one locally started rank. It leaves its failure for the launcher to tell."""
+"""The process of one locally started rank.
+
+It reads its settings from the launcher's folder. If it fails, it writes its error there and prints
+nothing, so that the launcher can show one message for all ranks.
+"""
 
 import json
 import os
@@ -16,9 +20,22 @@ from shardweave.errors import RankError, ShardweaveError
 
 
 def _die_with(launcher: int) -> None:
+    """End this process once the launcher's has ended, even by SIGKILL."""
     while os.getppid() == launcher:
         time.sleep(0.5)
     os._exit(1)
+
+
+def _write_failure(folder: Path, rank: int, error: Exception) -> None:
+    if isinstance(error, ShardweaveError):
+        text = f"error: {error}"
+    else:
+        text = f"Rank {rank}: {traceback.format_exc()}"
+    # The launcher shows the first by name: a rank's own error before its report of another's, and
+    # then the earliest.
+    precedence = 1 if isinstance(error, RankError) else 0
+    path = folder / f"failure-{precedence}-{time.time_ns()}.txt"
+    path.write_text(text, "utf-8", "backslashreplace")
 
 
 def main(folder: Path, launcher: int) -> None:
@@ -26,6 +43,7 @@ def main(folder: Path, launcher: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts there is nothing to save.
     tolerate_any_locale()
     rank = int(os.environ["RANK"])
+    # All ranks give the same warnings, so only rank 0's are shown.
     warnings.formatwarning = lambda message, *_, **__: "" if rank else f"warning: {message}\n"
     with importing():
         from shardweave.cli.trainer import train_rank
@@ -34,14 +52,7 @@ def main(folder: Path, launcher: int) -> None:
     try:
         train_rank(Settings(**json.loads((folder / "settings.json").read_text())), prepared=True)
     except Exception as error:
-        text = (
-            f"error: {error}"
-            if isinstance(error, ShardweaveError)
-            else f"Rank {rank}: {traceback.format_exc()}"
-        )
-        # A rank's own failure comes before its account of another's, and an earlier before a later.
-        name = f"failure-{isinstance(error, RankError):d}-{time.time_ns()}.txt"
-        (folder / name).write_text(text, "utf-8", "backslashreplace")
+        _write_failure(folder, rank, error)
         watchdog.announce(error)
         sys.stdout.flush()
         os._exit(1)
