@@ -19,7 +19,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from shardweave.cli.runs import Run
-from shardweave.cli.settings import Settings
+from shardweave.cli.settings import Arithmetic, Settings
+from shardweave.cli.trainer import step_options
+from shardweave.plan.layout import Layout
 
 STEPS = 60
 RELEASED = Path(__file__).parents[1] / "data" / "run-format-1"
@@ -92,10 +94,8 @@ def test_a_kill_a_signal_damage_and_another_layout(finished, tmp_path):
         if launcher.poll() is None:
             launcher.kill()
     assert launcher.returncode == 130 and not any(rank.is_running() for rank in ranks)
-    expected, stopped = (
-        [row["loss"] for row in metrics(finished)],
-        [row["loss"] for row in metrics(tmp_path)],
-    )
+    expected = [row["loss"] for row in metrics(finished)]
+    stopped = [row["loss"] for row in metrics(tmp_path)]
     step, newest = Run(tmp_path).checkpoints()[0]
     assert stopped == expected[:step]
 
@@ -178,7 +178,35 @@ def test_only_a_save_that_was_cut_short_is_passed_over(tmp_path):
             (run.checkpoint(step) / "manifest.json").touch()
             run.note_saves_finished()
     (run.checkpoint(4) / "manifest.json").unlink()
-    assert [step for step, _ in run.resumable()] == [4, 2]
+    assert [candidate["step"] for candidate in run.resumption()["candidates"]] == [4, 2]
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        ([], True),
+        (["checkpoints/step-0000002/data", ".saving-2"], True),
+        (["checkpoints/step-0000002/data"], True),
+        (["checkpoints/step-0000002/data", "checkpoints/step-0000004/data"], False),
+        (["checkpoints/step-0000002/data", "model"], False),
+        (["checkpoints/step-0000002/manifest.json"], False),
+        (["model"], False),
+    ],
+)
+def test_a_run_starts_afresh_only_if_no_trained_weights_are_lost(paths, expected, tmp_path):
+    for path in paths:
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).touch()
+    assert Run(tmp_path).resumption()["may_start_afresh"] is expected
+
+
+def test_a_plan_keeps_the_name_that_the_first_release_gave_it(tmp_path):
+    flags = SimpleNamespace(
+        microbatch_count=4, schedule="zbv", recompute="full", memory_budget="20GiB", compile=None
+    )
+    options = step_options(flags, Arithmetic(bf16=True))
+    layout = Layout(pipeline=2, replicate=3, shard=4)
+    assert Run(tmp_path).plan(options, layout).name == "plan-15b9a325.json"
 
 
 def test_a_full_disk_is_named_while_tokens_are_written(tmp_path):

@@ -1,8 +1,8 @@
-"""The commands and their flags."""
+"""The commands and their flags. Each imports what it needs itself, so `--help` needs no torch."""
 
 import shutil
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -20,8 +20,8 @@ app = typer.Typer(
 )
 
 
-def _flag(text: str, **limits: Any) -> Any:
-    return typer.Option(help=text, **limits)
+def _flag(text: str, min: int | None = None, max: int | None = None) -> object:
+    return typer.Option(help=text, min=min, max=max)
 
 
 @app.command()
@@ -88,6 +88,7 @@ def train(
     timeout: Annotated[float, _flag("Seconds after which a rank counts as stalled.", min=1)] = 1800,
 ) -> None:
     """Train a causal language model, on local ranks or under torchrun or srun."""
+    # So far the only locals are the flags, which are the fields of Settings.
     settings = Settings(**{**locals(), "output": str(output)})
     with importing():
         for module in ("transformers", "datasets", "safetensors", "rich", "jinja2"):
@@ -157,7 +158,9 @@ def export(
     from shardweave.checkpoint.exporting import export as write
     from shardweave.cli.runs import Run
 
-    source = next((path for _, path in Run(checkpoint).checkpoints()), checkpoint)
+    saves = Run(checkpoint).checkpoints()
+    source = saves[0].path if saves else checkpoint
+    # A run keeps its checkpoints two folders down.
     tokenizer = Run(source.resolve().parent.parent).tokenizer
 
     def add_tokenizer(draft: Path) -> None:

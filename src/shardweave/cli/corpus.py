@@ -4,20 +4,32 @@ import glob
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardweave.cli import textfiles
 from shardweave.errors import UsageError, require
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _MOST_HELD_OUT_BATCHES = 4
+_TOKEN = np.dtype("<u4")  # As tokens.bin stores them.
 
 
-def records(source: str | None, column: str | None) -> Iterator[dict[str, Any]]:
-    """Pieces of text, each with whether a document ends there. A text file is one document."""
+class Record(TypedDict):
+    """A piece of text. It is a dict, which is what `datasets` batches."""
+
+    text: str
+    ends: bool  # Whether a document ends with it.
+
+
+def records(source: str | None, column: str | None) -> Iterator[Record]:
+    """The text of a file, a hub data set, or with None Python's docs. Plain text comes by line."""
     if source is None:
         from pydoc_data.topics import topics
 
@@ -31,21 +43,26 @@ def records(source: str | None, column: str | None) -> Iterator[dict[str, Any]]:
         elif kind == ".parquet":
             texts = _from_datasets(source, column, path)
         else:
-            yield from (
-                {"text": f"{line.rstrip()}\n", "ends": False}
-                for line in textfiles.lines(path)
-                if line.strip()
-            )
+            for line in textfiles.lines(path):
+                if line.strip():
+                    yield Record(text=f"{line.rstrip()}\n", ends=False)
             return
-    elif (
-        path.is_dir() or path.suffix[1:2].isalpha() or source.count("/") > 1 or source[:1] in "./~"
-    ):
+    elif _is_meant_as_path(source):
         raise UsageError(
             f"There is no file {source}. Pass a data file, or the name of a hub data set."
         )
     else:
         texts = _from_datasets(source, column, None)
-    yield from ({"text": text, "ends": True} for text in texts if text)
+    for text in texts:
+        if text:
+            yield Record(text=text, ends=True)
+
+
+def _is_meant_as_path(source: str) -> bool:
+    """As against a hub name, such as "owner/name" or "name-1.0"."""
+    path = Path(source)
+    has_extension = path.suffix[1:2].isalpha()
+    return path.is_dir() or has_extension or source.count("/") > 1 or source[:1] in "./~"
 
 
 def _from_datasets(source: str, column: str | None, file: Path | None) -> Iterator[str]:
@@ -66,7 +83,10 @@ def _from_datasets(source: str, column: str | None, file: Path | None) -> Iterat
 
 
 def fingerprint(source: str | None, column: str | None) -> str:
-    """Reads a local source through, so that its faults show before anything is written."""
+    """What identifies the data in run.json: a checksum of local text, or a hub data set's name.
+
+    A local source is read to its end, so its faults show before anything is written.
+    """
     if source and not Path(source).is_file():
         next(records(source, column), None)
         return f"{source} {column}"
@@ -76,51 +96,60 @@ def fingerprint(source: str | None, column: str | None) -> str:
     return checksum.hexdigest()
 
 
-def tokenise(source: str | None, column: str | None, tokenizer: Any, target: Path) -> None:
-    datasets = require(
-        "datasets", "train"
-    )  # Here, since ranks that only read tokens need not load it.
+def tokenise(
+    source: str | None, column: str | None, tokenizer: "PreTrainedTokenizerBase", target: Path
+) -> None:
+    """Write the source's tokens to `target`, with an end-of-text token after each document."""
+    # Imported here, since ranks that only read tokens need not load it.
+    datasets = require("datasets", "train")
     stream = datasets.IterableDataset.from_generator(lambda: records(source, column))
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     with target.open("wb") as file:
         for batch in stream.iter(batch_size=1000):
             pieces = tokenizer(batch["text"], add_special_tokens=False, verbose=False)["input_ids"]
             for ids, ends in zip(pieces, batch["ends"]):
-                file.write(np.array(ids + closing * ends, dtype="<u4").tobytes())
+                tokens = ids + closing if ends else ids
+                file.write(np.array(tokens, dtype=_TOKEN).tobytes())
 
 
 class Sequences:
-    """Packed sequences in an order that depends on the seed alone. The last few are held out."""
+    """A file of tokens, cut into sequences of one length. The last few batches are held out.
+
+    A step's global batch depends on the seed and the step alone, so any layout can resume a run.
+    `data_rank` is `(index, count)`, as `shardweave.data_rank` gives it.
+    """
 
     def __init__(self, tokens: Path, length: int, batch: int, seed: int) -> None:
-        count = tokens.stat().st_size // 4
+        count = tokens.stat().st_size // _TOKEN.itemsize
         if count < 2 * batch * length:
             raise UsageError(
                 f"The data has {count} tokens, but one batch to train on and one to hold out need "
                 f"{2 * batch * length}. Add text, or lower --seq-len or --global-batch."
             )
-        self._rows = np.memmap(tokens, dtype="<u4", mode="r", shape=(count // length, length))
+        self._rows = np.memmap(tokens, dtype=_TOKEN, mode="r", shape=(count // length, length))
         self._batch, self._seed = batch, seed
-        self._held_out = max(1, min(_MOST_HELD_OUT_BATCHES, len(self._rows) // (20 * batch)))
-        self._trained = len(self._rows) - self._held_out * batch
-        self._orders: dict[int, Any] = {}
+        # About a twentieth of the data.
+        held_out_batches = max(1, min(_MOST_HELD_OUT_BATCHES, len(self._rows) // (20 * batch)))
+        self._training_rows = len(self._rows) - held_out_batches * batch
+        self._orders: dict[int, NDArray[np.int64]] = {}  # Of the latest epoch only.
 
     def _row_at(self, position: int) -> int:
-        epoch, index = divmod(position, self._trained)
+        epoch, index = divmod(position, self._training_rows)
         if epoch not in self._orders:
-            self._orders = {
-                epoch: np.random.default_rng([self._seed, epoch]).permutation(self._trained)
-            }
+            generator = np.random.default_rng([self._seed, epoch])
+            self._orders = {epoch: generator.permutation(self._training_rows)}
         return int(self._orders[epoch][index])
 
     def _own(self, rows: list[int], data_rank: tuple[int, int]) -> Tensor:
-        own = np.array_split(rows, data_rank[1])[data_rank[0]]
+        index, count = data_rank
+        own = np.array_split(rows, count)[index]
         return torch.from_numpy(self._rows[own].astype(np.int64))
 
     def for_step(self, step: int, data_rank: tuple[int, int]) -> Tensor:
+        """This rank's rows of a step's batch. Steps count from 1."""
         positions = range((step - 1) * self._batch, step * self._batch)
         return self._own(list(map(self._row_at, positions)), data_rank)
 
     def held_out(self, data_rank: tuple[int, int]) -> list[Tensor]:
-        firsts = range(self._trained, len(self._rows), self._batch)
+        firsts = range(self._training_rows, len(self._rows), self._batch)
         return [self._own(list(range(first, first + self._batch)), data_rank) for first in firsts]

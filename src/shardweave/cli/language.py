@@ -1,9 +1,12 @@
 """Causal language models and their tokenizers, through transformers. No remote code is run."""
 
+from __future__ import annotations
+
+import shutil
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 import transformers
@@ -12,17 +15,27 @@ from torch import Tensor
 from shardweave.errors import ShardweaveWarning, UsageError, listing, require
 from shardweave.state.weights import WeightFiles
 
+if TYPE_CHECKING:  # Each takes seconds to import, and peft is optional.
+    from peft import PeftModel
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
 _BUILT_IN_VOCABULARY = 2048
 _END = "<|end|>"
-_auto: Any = transformers
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def configuration(name: str | None) -> Any:
+class Built(NamedTuple):
+    model: PreTrainedModel | PeftModel
+    weights: Path | None  # The files to stream into its shards, if they are not loaded already.
+    is_pretrained: bool
+
+
+def configuration(name: str | None) -> PreTrainedConfig:
+    """Of a hub name or a folder, or with None of the built-in model."""
     if name is None:
-        return _auto.LlamaConfig(
+        return transformers.LlamaConfig(
             vocab_size=_BUILT_IN_VOCABULARY,
             hidden_size=192,
             intermediate_size=512,
@@ -33,20 +46,23 @@ def configuration(name: str | None) -> Any:
             eos_token_id=0,
         )
     try:
-        config = _auto.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+            name, trust_remote_code=False
+        )
     except Exception as error:  # The hub, the network and the parser each have their own kinds.
         reason = str(error).strip().splitlines()[0]
         raise UsageError(
             f"Cannot open the model {name!r} as a folder or as a hub name: {reason}"
         ) from error
-    if type(config) not in _auto.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UsageError(
-            f"{name} is a {config.model_type} model, not a causal language model. Use the library for it."
+            f"{name} is a {config.model_type} model, not a causal language model. "
+            "Use the library for it."
         )
     return config
 
 
-def folder(name: str | None) -> Path | None:
+def weights_folder(name: str | None) -> Path | None:
     """Where the model's weights are, fetched if need be; None if it starts from scratch."""
     if name is None:
         return None
@@ -60,17 +76,25 @@ def folder(name: str | None) -> Path | None:
     return None
 
 
-def tokenizer(name: str | None, texts: Iterable[str]) -> Any:
+def copy_generation_config(name: str | None, target: Path) -> None:
+    """Give the folder `target` the model's defaults for generation, if it has any."""
+    source, file = weights_folder(name), "generation_config.json"
+    if source and (source / file).exists():
+        shutil.copyfile(source / file, target / file)
+
+
+def tokenizer(name: str | None, texts: Iterable[str]) -> PreTrainedTokenizerBase:
     """The model's own, or for the built-in model one learned from the data."""
     if name is None:
-        learned = require("tokenizers", "train").ByteLevelBPETokenizer()
+        tokenizers = require("tokenizers", "train")
+        learned = tokenizers.ByteLevelBPETokenizer()
         learned.train_from_iterator(
             texts, _BUILT_IN_VOCABULARY, show_progress=False, special_tokens=[_END]
         )
-        parsed = require("tokenizers", "train").Tokenizer.from_str(learned.to_str())
-        return _auto.PreTrainedTokenizerFast(tokenizer_object=parsed, eos_token=_END)
+        parsed = tokenizers.Tokenizer.from_str(learned.to_str())
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=parsed, eos_token=_END)
     try:
-        found = _auto.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(found) <= len(found.all_special_ids):
             raise ValueError("its vocabulary is empty")
     except (OSError, ValueError, TypeError) as error:
@@ -80,42 +104,48 @@ def tokenizer(name: str | None, texts: Iterable[str]) -> Any:
     return found
 
 
-def on_meta(config: Any) -> Any:
+def on_meta(config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
-        return _auto.AutoModelForCausalLM.from_config(
+        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=False
         )
+    return model
 
 
-def build(name: str | None, lora_rank: int) -> tuple[Any, Path | None, bool]:
-    """The model, the files to stream into its shards, and whether it is pretrained."""
-    model, weights = on_meta(configuration(name)), folder(name)
-    pretrained = weights is not None
-    if weights and not _can_stream(model, weights):
+def build(name: str | None, lora_rank: int) -> Built:
+    """The model in training mode. It is on the meta device, unless its weights cannot stream."""
+    base, weights = on_meta(configuration(name)), weights_folder(name)
+    is_pretrained = weights is not None
+    if weights and not _can_stream(base, weights):
         # transformers converts these as it loads, so each rank reads the whole model once.
-        model, weights = _read_whole(weights), None
-    if lora_rank:
-        peft = require("peft", "lora")
-        adapters = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=lora_rank,
-            lora_alpha=2 * lora_rank,
-            target_modules="all-linear",
-        )
-        model = peft.get_peft_model(model, adapters)
-        model.peft_config["default"].base_model_name_or_path = name
-        for layer in model.modules():
-            if isinstance(layer, peft.tuners.lora.LoraLayer):
-                layer.lora_A.to_empty(device="cpu")
-                layer.lora_B.to_empty(device="cpu")
-                layer.reset_lora_parameters("default", True)
-    return model.train(), weights, pretrained
+        base, weights = _load_unsharded(weights), None
+    model = _with_adapters(base, name, lora_rank) if lora_rank else base
+    model.train()
+    return Built(model, weights, is_pretrained)
 
 
-def _read_whole(weights: Path) -> Any:
-    model, report = _auto.AutoModelForCausalLM.from_pretrained(
+def _with_adapters(base: PreTrainedModel, name: str | None, rank: int) -> PeftModel:
+    peft = require("peft", "lora")
+    adapters = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+    )
+    model: PeftModel = peft.get_peft_model(base, adapters)
+    model.peft_config["default"].base_model_name_or_path = name
+    # Adapters are made on their base layer's device, which may be meta, and no file holds them.
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.lora_A.to_empty(device="cpu")
+            layer.lora_B.to_empty(device="cpu")
+            layer.reset_lora_parameters("default", True)
+    return model
+
+
+def _load_unsharded(weights: Path) -> PreTrainedModel:
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
         weights, dtype=torch.float32, output_loading_info=True
     )
+    # transformers' annotation leaves the report out.
+    model, report = cast("tuple[PreTrainedModel, dict[str, Iterable[str]]]", loaded)
     if missing := sorted(report["missing_keys"]):
         warnings.warn(
             f"{weights} has no weights for {listing(missing, 12)}. They start from random values. "
@@ -126,7 +156,8 @@ def _read_whole(weights: Path) -> Any:
     return model
 
 
-def _can_stream(model: Any, weights: Path) -> bool:
+def _can_stream(model: PreTrainedModel, weights: Path) -> bool:
+    """Whether safetensors files hold every parameter under one of its own names."""
     if not any(weights.glob("*.safetensors")):
         return False
     files = WeightFiles(weights, model.base_model_prefix)
@@ -136,20 +167,16 @@ def _can_stream(model: Any, weights: Path) -> bool:
     return all(map(files.key, names.values()))
 
 
-def loss(model: Any, ids: Tensor) -> tuple[Tensor, int]:
-    """Summed over tokens, so that ranks and micro-batches may have any number of rows."""
+def loss(model: torch.nn.Module, ids: Tensor) -> tuple[Tensor, int]:
+    """The loss summed over tokens, and their count: so micro-batches may differ in size."""
     predicted = ids.shape[0] * (ids.shape[1] - 1)
     return model(input_ids=ids, labels=ids).loss * predicted, predicted
 
 
 def sample(exported: Path, prompt: str) -> str:
-    model, reader = (
-        _auto.AutoModelForCausalLM.from_pretrained(exported),
-        _auto.AutoTokenizer.from_pretrained(exported),
-    )
-    ids = torch.tensor([reader.encode(prompt)])
-    return str(
-        reader.decode(
-            model.generate(ids, max_new_tokens=60, do_sample=True, top_k=10, pad_token_id=0)[0]
-        )
-    )
+    """Some text that the exported model writes after `prompt`."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(exported)
+    own_tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
+    ids = torch.tensor([own_tokenizer.encode(prompt)])
+    generated = model.generate(ids, max_new_tokens=60, do_sample=True, top_k=10, pad_token_id=0)
+    return str(own_tokenizer.decode(generated[0]))

@@ -1,13 +1,13 @@
 """All that one process checks and makes before any rank trains."""
 
-import json
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from shardweave.cli import corpus, language
-from shardweave.cli.runs import Run, write_whole
+from shardweave.cli.runs import Run
 from shardweave.cli.settings import Settings
 from shardweave.errors import UsageError
 from shardweave.runtime.options import checked_schedule
@@ -17,25 +17,13 @@ _IDENTITY = ("seq_len", "global_batch", "lr", "warmup", "weight_decay", "clip", 
 
 
 def prepare(settings: Settings, ranks: int) -> IO[bytes]:
-    """Returns the lock on the run's folder."""
+    """Check the flags, and make the run's folder or check it. Returns the lock on it."""
+    # These two are called for their errors, which should come before any slow work.
     settings.layout(ranks)
-    checked_schedule(settings.schedule, settings.pipeline, settings.parts)
-    run, name = Run(Path(settings.output)), settings.model
-    identity = {
-        "model": str(Path(name).resolve()) if name and Path(name).exists() else name,
-        "data": corpus.fingerprint(settings.data, settings.column),
-        **{key: getattr(settings, key) for key in _IDENTITY},
-    }
+    checked_schedule(settings.schedule, settings.pipeline, settings.microbatch_count)
+    run, identity = Run(Path(settings.output)), _identity(settings)
     run.refuse_if_other(identity)
-    config = language.configuration(name)
-    if settings.seq_len > (longest := getattr(config, "max_position_embeddings", settings.seq_len)):
-        raise UsageError(
-            f"--seq-len {settings.seq_len} is more than the model's {longest} positions. Lower it."
-        )
-    if not language.folder(name) and name:
-        if settings.lora_rank:
-            raise UsageError(f"{name} has no weights for --lora-rank to adapt.")
-        print(f"{name} has no weights, so it is trained from scratch.")
+    _check_model(settings)
     if run.tokens.exists():
         if not run.began_with_tokens(run.tokens_checksum()):
             raise UsageError(
@@ -51,25 +39,55 @@ def prepare(settings: Settings, ranks: int) -> IO[bytes]:
         ) from error
 
 
-def _write_run(run: Run, settings: Settings, identity: dict[str, Any]) -> IO[bytes]:
+def _identity(settings: Settings) -> dict[str, object]:
+    """What run.json records, and what a command must match to resume the run."""
+    model = settings.model
+    if model and Path(model).exists():
+        model = str(Path(model).resolve())
+    return {
+        "model": model,
+        "data": corpus.fingerprint(settings.data, settings.column),
+        **{key: getattr(settings, key) for key in _IDENTITY},
+    }
+
+
+def _check_model(settings: Settings) -> None:
+    """This also downloads the weights, so that the ranks find them in the cache."""
+    name = settings.model
+    longest = getattr(language.configuration(name), "max_position_embeddings", settings.seq_len)
+    if settings.seq_len > longest:
+        raise UsageError(
+            f"--seq-len {settings.seq_len} is more than the model's {longest} positions. Lower it."
+        )
+    if language.weights_folder(name) is None and name:
+        if settings.lora_rank:
+            raise UsageError(f"{name} has no weights for --lora-rank to adapt.")
+        print(f"{name} has no weights, so it is trained from scratch.")
+
+
+def _write_run(run: Run, settings: Settings, identity: Mapping[str, object]) -> IO[bytes]:
+    """Tokenise the data into the run's folder. Returns the lock on it."""
     with tempfile.TemporaryDirectory() as scratch:  # So that a refusal leaves no folder behind.
         draft = Run(Path(scratch))
         texts = (record["text"] for record in corpus.records(settings.data, settings.column))
         tokenizer = language.tokenizer(settings.model, texts)
         corpus.tokenise(settings.data, settings.column, tokenizer, draft.tokens)
+        # This raises if there are too few tokens.
         corpus.Sequences(draft.tokens, settings.seq_len, settings.global_batch, settings.seed)
         lock = run.lock()
         run.refuse_if_other(identity)
         checksum = draft.tokens_checksum()
         if not run.description.exists():
             # The ranks know the device, so they choose the arithmetic.
-            description = identity | {"tokens": checksum, "arithmetic": None}
-            write_whole(run.description, json.dumps(description, indent=2))
+            run.write_description({**identity, "tokens": checksum, "arithmetic": None})
         if not run.began_with_tokens(checksum):
             raise UsageError(
                 f"The data now gives other tokens than {run.folder} was trained on. Restore its "
                 f"{run.tokens.name}, or choose another --output."
             )
         tokenizer.save_pretrained(run.tokenizer)
-        Path(shutil.move(draft.tokens, run.folder / ".tokens.draft")).replace(run.tokens)
+        # A move between file systems is a copy, so only the rename after it is atomic.
+        moved = run.folder / ".tokens.draft"
+        shutil.move(draft.tokens, moved)
+        moved.replace(run.tokens)
     return lock

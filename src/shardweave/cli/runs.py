@@ -9,32 +9,76 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, NotRequired, TypedDict
 
 from shardweave.cache import digest
 from shardweave.cli.settings import Arithmetic
 from shardweave.errors import UsageError
+from shardweave.plan.layout import Layout
+
+_MANIFEST = "manifest.json"
 
 
-def write_whole(path: Path, text: str) -> None:
+class Metrics(TypedDict):
+    """One line of metrics.jsonl. A loss or norm that is not finite is None."""
+
+    step: int
+    loss: float | None
+    gradient_norm: float | None
+    learning_rate: float
+    skipped: bool
+    tokens_per_second: float
+    peak_memory_bytes: int
+    initial_held_out_loss: NotRequired[float]
+    held_out_loss: NotRequired[float | None]
+
+
+class SavedStep(NamedTuple):
+    step: int
+    path: Path
+
+
+class Candidate(TypedDict):
+    step: int
+    path: str
+
+
+class Resumption(TypedDict):
+    """Where a run may go on from. It is plain JSON, so that rank 0 can send it to the others."""
+
+    candidates: list[Candidate]  # The checkpoints to try, the newest first.
+    may_start_afresh: bool  # Whether no trained weights are lost by that, if none of them loads.
+
+
+def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.draft")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)
 
 
 class Run:
+    """The names of the files in a run's folder, and what their presence means.
+
+    It keeps no state. Only one process may write: the one with the `lock`, or its rank 0.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.description = folder / "run.json"
         self.tokens = folder / "tokens.bin"
         self.tokenizer = folder / "tokenizer"
         self.metrics = folder / "metrics.jsonl"
+        self.timeline = folder / "plan.html"
         self.model = folder / "model"
 
-    def _described(self) -> Any:
+    def _read_description(self) -> Any:
         return json.loads(self.description.read_text(encoding="utf-8"))
 
-    def refuse_if_other(self, identity: Mapping[str, Any]) -> None:
+    def write_description(self, description: Mapping[str, object]) -> None:
+        write_atomically(self.description, json.dumps(description, indent=2))
+
+    def refuse_if_other(self, identity: Mapping[str, object]) -> None:
+        """Raise unless the folder is new, or holds a run that was started with `identity`."""
         remedy = "Choose another --output"
         if not self.description.is_file():
             if self.folder.exists() and (self.folder.is_file() or any(self.folder.glob("[!.]*"))):
@@ -43,34 +87,35 @@ class Run:
                 )
             return
         try:
-            saved = self._described()
+            saved = self._read_description()
         except ValueError as error:
             raise UsageError(f"{self.description} is damaged. {remedy}.") from error
         for key, value in identity.items():
-            if saved.get(key) != value:
-                was = (
-                    "other data"
-                    if key == "data"
-                    else f"--{key.replace('_', '-')} {saved.get(key)}, not {value}"
-                )
-                raise UsageError(
-                    f"{self.folder} holds a different run, with {was}. {remedy}, or match it to resume."
-                )
+            if saved.get(key) == value:
+                continue
+            if key == "data":
+                difference = "other data"
+            else:
+                difference = f"--{key.replace('_', '-')} {saved.get(key)}, not {value}"
+            raise UsageError(
+                f"{self.folder} holds a different run, with {difference}. {remedy}, or match it "
+                "to resume."
+            )
 
     def arithmetic(self) -> Arithmetic | None:
-        """What the run began with, or None if it is yet to begin. With no record, that was fp32."""
-        recorded = self._described().get("arithmetic", {})
+        """What the run began with, or None if it is yet to begin.
+
+        The first release recorded none, which is read as fp32.
+        """
+        recorded = self._read_description().get("arithmetic", {})
         return None if recorded is None else Arithmetic(**recorded)
 
-    def begin_with(self, arithmetic: Arithmetic) -> None:
-        saved = self._described()
-        write_whole(
-            self.description, json.dumps(saved | {"arithmetic": arithmetic._asdict()}, indent=2)
-        )
+    def record_arithmetic(self, arithmetic: Arithmetic) -> None:
+        self.write_description(self._read_description() | {"arithmetic": arithmetic._asdict()})
 
     def signature(self) -> str:
-        """What a checkpoint of this run records of it. The model's folder is free to move."""
-        saved = self._described()
+        """A digest by which a checkpoint names its run. It leaves out the model's path."""
+        saved = self._read_description()
         return digest({k: v for k, v in saved.items() if k not in ("arithmetic", "model")})
 
     def tokens_checksum(self) -> str:
@@ -78,12 +123,19 @@ class Run:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def began_with_tokens(self, checksum: str) -> bool:
-        """A run that records no checksum is taken on trust."""
-        saved = self._described()
-        return bool(saved.get("tokens", checksum) == checksum)
+        """True also if the run records no checksum."""
+        return bool(self._read_description().get("tokens", checksum) == checksum)
+
+    def plan(self, options: Mapping[str, object], layout: Layout) -> Path:
+        """Where the plan for these options of `parallelize` is kept.
+
+        What goes into the digest must never change, or existing runs would not find their plans.
+        """
+        name = digest([options, [layout.pipeline, layout.replicate, layout.shard]])
+        return self.folder / f"plan-{name[:8]}.json"
 
     def lock(self) -> IO[bytes]:
-        """Held for as long as the result stays open."""
+        """Keep other processes from training here, for as long as the result stays open."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             file = (self.folder / ".lock").open("wb")
@@ -105,35 +157,44 @@ class Run:
     def checkpoint(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"step-{step:07}"
 
-    def checkpoints(self) -> list[tuple[int, Path]]:
-        """Those whose save was completed, the newest first."""
-        return [(step, path) for step, path in self._begun() if (path / "manifest.json").exists()]
+    def _begun(self) -> list[SavedStep]:
+        """Every save that has a folder, complete or not, the newest first."""
+        begun = []
+        for path in self.folder.glob("checkpoints/*"):
+            if match := re.fullmatch(r"step-(\d+)", path.name):
+                begun.append(SavedStep(int(match[1]), path))
+        return sorted(begun, reverse=True)
 
-    def resumable(self) -> list[tuple[int, Path]]:
-        """All that may hold a whole checkpoint, also if its manifest is lost. The newest first."""
+    def checkpoints(self) -> list[SavedStep]:
+        """The saves that were completed, the newest first."""
+        return [save for save in self._begun() if (save.path / _MANIFEST).exists()]
+
+    def resumption(self) -> Resumption:
+        """Tells the saves that were cut short, which lose nothing, from those that were damaged.
+
+        Neither has a manifest. One that `note_save` marked was cut short, and is no candidate.
+        An unmarked one is a candidate, so that its failure to load is reported. The first release
+        wrote no marks, so if that is all that the run has, it is taken for a first save cut short.
+        """
         complete = self.checkpoints()
-        return [
-            each for each in self._begun() if each in complete or not self._saving(each[0]).exists()
+        candidates = [
+            Candidate(step=save.step, path=str(save.path))
+            for save in self._begun()
+            if save in complete or not self._saving_mark(save.step).exists()
         ]
+        has_trained = bool(complete) or len(candidates) > 1 or self.model.exists()
+        return Resumption(candidates=candidates, may_start_afresh=not has_trained)
 
-    def _saving(self, step: int) -> Path:
+    def _saving_mark(self, step: int) -> Path:
         return self.folder / f".saving-{step}"
 
     def note_save(self, step: int) -> None:
-        """Until `note_saves_finished`, a checkpoint without a manifest is one that was cut short."""
-        self._saving(step).touch()
+        """Mark a save as begun. `note_saves_finished` removes the mark once it is complete."""
+        self._saving_mark(step).touch()
 
     def note_saves_finished(self) -> None:
-        for step, _ in self.checkpoints():
-            self._saving(step).unlink(missing_ok=True)
-
-    def _begun(self) -> list[tuple[int, Path]]:
-        found = (
-            re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("checkpoints/*")
-        )
-        return sorted(
-            ((int(m[1]), self.folder / "checkpoints" / m[0]) for m in found if m), reverse=True
-        )
+        for save in self.checkpoints():
+            self._saving_mark(save.step).unlink(missing_ok=True)
 
     def set_aside(self, step: int) -> Path:
         """Move a checkpoint to where no save replaces it and no pruning finds it."""
@@ -141,26 +202,26 @@ class Run:
         names = (path.with_name(f"{path.name}.unloadable-{n}") for n in itertools.count(1))
         return path.rename(next(name for name in names if not name.exists()))
 
-    def prune(self, newest: int, keep: int) -> None:
-        kept = [step for step, _ in self.checkpoints() if step <= newest][:keep]
+    def prune(self, done: int, keep: int) -> None:
+        """Keep the last `keep` checkpoints up to step `done`. Delete all other earlier saves."""
+        kept = [save.step for save in self.checkpoints() if save.step <= done][:keep]
+        if not kept:
+            return
+        newest = kept[0]
         for step, path in self._begun():
             if step < newest and step not in kept:
-                (path / "manifest.json").unlink(
-                    missing_ok=True
-                )  # First, so half of one is never seen.
+                # The manifest goes first, so that a half-deleted checkpoint never looks complete.
+                (path / _MANIFEST).unlink(missing_ok=True)
                 shutil.rmtree(path)
-                self._saving(step).unlink(missing_ok=True)
+                self._saving_mark(step).unlink(missing_ok=True)
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the lines of steps that are about to be run again."""
-        lines = (
-            self.metrics.read_text(encoding="utf-8").splitlines(keepends=True)
-            if self.metrics.exists()
-            else []
-        )
-        write_whole(self.metrics, "".join(line for line in lines[:step] if line.endswith("\n")))
+        """Drop the lines after `step`, which are about to be run again, and any that is cut off."""
+        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
+        lines = text.splitlines(keepends=True)[:step]
+        write_atomically(self.metrics, "".join(line for line in lines if line.endswith("\n")))
 
-    def log(self, row: Mapping[str, Any], durably: bool) -> None:
+    def log(self, row: Metrics, durably: bool) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
             if durably:

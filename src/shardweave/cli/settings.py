@@ -11,12 +11,19 @@ from shardweave.plan.workload import LEVELS
 
 
 class Arithmetic(NamedTuple):
+    """Whether to compute in bfloat16, and whether fp32 matrix products may use TF32."""
+
     bf16: bool = False
     tf32: bool = False
 
 
 @dataclass(frozen=True)
 class Settings:
+    """One field for each flag, which `commands.train` describes. None means that it was not given.
+
+    Every field is plain JSON, so that the launcher can pass them on and the ranks compare them.
+    """
+
     model: str | None
     data: str | None
     column: str | None
@@ -62,19 +69,24 @@ class Settings:
             raise UsageError("--lora-rank adapts a pretrained model. Name one with --model.")
 
     @property
-    def parts(self) -> int:
-        return self.microbatches or (2 * self.pipeline if self.pipeline > 1 else 1)
+    def microbatch_count(self) -> int:
+        """--microbatches, or its default."""
+        if self.microbatches:
+            return self.microbatches
+        return 2 * self.pipeline if self.pipeline > 1 else 1
 
     def arithmetic(self, began_with: Arithmetic | None, prefers_bf16: bool) -> Arithmetic:
         """What the flags say; else what the run began with; else what suits the device."""
-        bf16 = began_with.bf16 if began_with else prefers_bf16
-        bf16 = bf16 if self.bf16 is None else self.bf16
-        tf32 = bf16 and (began_with.tf32 if began_with else prefers_bf16)
-        if began_with and bf16 == began_with.bf16:
-            tf32 = began_with.tf32
-        return Arithmetic(bf16, tf32 if self.tf32 is None else self.tf32)
+        default = Arithmetic(prefers_bf16, prefers_bf16) if began_with is None else began_with
+        bf16 = default.bf16 if self.bf16 is None else self.bf16
+        if self.tf32 is not None:
+            return Arithmetic(bf16, self.tf32)
+        if default.bf16 and not bf16:  # --no-bf16 turns both off.
+            return Arithmetic(bf16=False, tf32=False)
+        return Arithmetic(bf16, default.tf32)
 
     def layout(self, ranks: int) -> Layout:
+        """The mesh of `ranks` ranks. Those that --pipeline and --replicate leave over shard."""
         if ranks % (self.pipeline * self.replicate):
             raise UsageError(
                 f"--pipeline {self.pipeline} and --replicate {self.replicate} do not fit {ranks} "
@@ -89,10 +101,16 @@ class Settings:
             )
         return layout
 
+    def _peak_learning_rate(self, pretrained: bool) -> float:
+        if self.lr is not None:
+            return self.lr
+        if self.lora_rank:
+            return 5e-4
+        return 5e-5 if pretrained else 2e-3
+
     def learning_rate(self, step: int, pretrained: bool) -> float:
         """A linear warm-up, then a cosine down to a tenth. Steps count from 1."""
-        default = 5e-4 if self.lora_rank else 5e-5 if pretrained else 2e-3
-        peak = default if self.lr is None else self.lr
+        peak = self._peak_learning_rate(pretrained)
         warmup = min(self.steps // 10, 100) if self.warmup is None else self.warmup
         if step <= warmup:
             return peak * step / warmup
