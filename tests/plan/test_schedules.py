@@ -17,6 +17,13 @@ def test_zbv_has_no_bubble_with_equal_costs(ranks):
         assert {action.stage for action in schedule.ranks[0]} == {0, 2 * ranks - 1}
 
 
+def test_a_long_pipeline_has_less_bubble_than_in_pytorchs_order():
+    costs = Costs(9458, 9748, 7288, 879, 0.4324)  # From table 8 of arXiv 2401.10241.
+    pytorchs_rate = 0.0582  # As benchmarks/schedules.py computes it.
+    searched = schedules.build("zbv", ranks=32, microbatches=96, costs=costs)
+    assert searched.bubble_rate(costs) < pytorchs_rate
+
+
 @settings(max_examples=60)
 @given(
     st.sampled_from(["zb1p", "zb2p", "zbv", "v-half", "v-min"]),

@@ -20,6 +20,7 @@ from shardweave.plan.schedules.classic import Order
 from shardweave.plan.schedules.model import Action, Costs, Schedule
 
 _ROUNDING = 1e-9
+_TRIALS_FOR_BOTH_PLACEMENTS = 32  # With fewer, they are better spent on other orders.
 
 
 class Chain(NamedTuple):
@@ -94,6 +95,7 @@ class _Result(NamedTuple):
 
 class _Candidate(NamedTuple):
     order: Order  # Of F and B only.
+    at_once: bool  # As in `_place_weights`.
     best: _Result  # The best placement of W in it so far.
 
 
@@ -118,23 +120,24 @@ def search(problem: Problem, seeds: Sequence[Order], *, effort: int, by_finish: 
     trials = effort // (3 * len(problem.placement) * problem.microbatches)
     work = max(problem.work())
 
-    def tune(order: Order, found: _Result, rounds: int) -> _Result:
+    def tuned(candidate: _Candidate, rounds: int) -> _Candidate:
         """Bisect for the best patience: too little delays the next rank, too much wastes gaps."""
+        order, at_once, found = candidate
         patience = width = (found.span - work) / 2
         for _ in range(rounds):
-            result = _place_weights(problem, order, patience)
+            result = _place_weights(problem, order, patience, at_once=at_once)
             assert result is not None
             width /= 2
             # If ranks idle for longer than their patience anyway, it is too low.
             patience += width if result.span - work > 1.05 * patience else -width
             found = min(found, result, key=score)
-        return found
+        return _Candidate(order, at_once, found)
 
-    def feasible(orders: Iterable[Order], rounds: int) -> list[_Candidate]:
+    def feasible(orders: Iterable[Order], rounds: int, at_once: bool = False) -> list[_Candidate]:
         found = []
         for order in orders:
-            if result := _place_weights(problem, order):
-                found.append(_Candidate(order, tune(order, result, rounds)))
+            if result := _place_weights(problem, order, at_once=at_once):
+                found.append(tuned(_Candidate(order, at_once, result), rounds))
         return found
 
     candidates = feasible(seeds, min(7, trials // 4))
@@ -144,8 +147,11 @@ def search(problem: Problem, seeds: Sequence[Order], *, effort: int, by_finish: 
     heuristics = islice(_heuristics(problem, best_seed), attempts)
     orders = (_greedy_order(problem, each) for each in heuristics)
     candidates += feasible(orders, min(3, trials // 8))
+    if trials >= _TRIALS_FOR_BOTH_PLACEMENTS:
+        # Patience shortens a rank's span, but hardly brings the finish nearer.
+        candidates += feasible(seeds, 0 if by_finish else 7, at_once=True)
     winner = min(candidates, key=lambda each: score(each.best))
-    return tune(winner.order, winner.best, min(7, trials // 8)).rows
+    return tuned(winner, min(7, trials // 8)).best.rows
 
 
 def _link(action: Action, links: int) -> int:
@@ -260,10 +266,13 @@ def _greedy_order(problem: Problem, heuristic: _Heuristic) -> Order:
     return order
 
 
-def _place_weights(problem: Problem, order: Order, patience: float = math.inf) -> _Result | None:
+def _place_weights(
+    problem: Problem, order: Order, patience: float = math.inf, *, at_once: bool = False
+) -> _Result | None:
     """Fill gaps with W, or None if the order deadlocks or breaks the memory limit.
 
-    A gap shorter than a W is left idle only while the rank has idled less than `patience`.
+    A gap shorter than a W is left idle only while the rank has idled less than `patience`. With
+    `at_once`, each W follows its B until the rank's last F, which keeps all ranks in one rhythm.
     """
     _, ranks, times, hops = problem.chain()
     links = len(ranks)
@@ -274,6 +283,8 @@ def _place_weights(problem: Problem, order: Order, patience: float = math.inf) -
     position = [0] * len(order)
     weights: list[deque[Action]] = [deque() for _ in order]
     rows: Order = [[] for _ in order]
+    # By rank, the position from which W may wait for a gap.
+    deferring_from = [_last_forward(row) if at_once else 0 for row in order]
 
     def run_weight(rank: int) -> None:
         action = weights[rank].popleft()
@@ -306,9 +317,11 @@ def _place_weights(problem: Problem, order: Order, patience: float = math.inf) -
             held[rank] += problem.costs[stage].memory(kind)
             rows[rank].append(action)
             position[rank] += 1
+            arrivals[link + 1].append(clock[rank] + hops[link])
             if kind == "B":
                 weights[rank].append(Action("W", stage, index))
-            arrivals[link + 1].append(clock[rank] + hops[link])
+                if position[rank] <= deferring_from[rank]:
+                    run_weight(rank)
             if link + 1 < links:
                 runnable.add(ranks[link + 1])
     if len(arrivals[links]) < problem.microbatches:
@@ -317,3 +330,7 @@ def _place_weights(problem: Problem, order: Order, patience: float = math.inf) -
         while pending:
             run_weight(rank)
     return _Result(max(end - start for start, end in zip(began, clock)), max(clock), rows)
+
+
+def _last_forward(row: Sequence[Action]) -> int:
+    return max(position for position, action in enumerate(row) if action.kind == "F")
