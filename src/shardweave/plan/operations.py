@@ -193,11 +193,13 @@ class Operations:
         replicate = None
         if layout.replicate > 1 and layout.shard > 1:
             scattering, flight = flight, _in_flight(f"the all-reduce of {groups[0].name}")
+            # The unreduced gradients are gone by now. A staged sum holds a peer's share as well.
+            summing = own_share * (2 if machine.staged else 1) + replicated
             replicate = Operation(
                 REPLICATE,
                 bucket,
                 frees=(scattering,),
-                writes=(Write(flight, held),),
+                writes=(Write(flight, summing),),
                 transfers=(Transfer(_REPLICAS, 2 * _remote(own_share, layout.replicate)),),
             )
         wait = Operation(
