@@ -7,8 +7,8 @@ TESTING = pytest pytest-timeout hypothesis safetensors numpy setuptools typer ri
 VERSIONS = 2.9 2.11 2.16
 # What must hold on every supported torch, and the least that touches each of its private parts.
 CORE = $(addprefix tests/,gpu runtime/test_model_cases.py runtime/test_pipeline_cases.py \
-	runtime/test_measuring.py capture/test_masks.py passes checkpoint comm/test_collectives.py \
-	comm/test_nccl_rules.py compile_backend/test_backend.py)
+	runtime/test_measuring.py mesh/test_calibration.py capture/test_masks.py ir passes checkpoint \
+	comm/test_collectives.py comm/test_nccl_rules.py compile_backend/test_backend.py)
 SHORT = $(addprefix tests/gpu/test_parity.py::test_,bf16_is_as_near_to_fp32_as_one_process_in_bf16 \
 	a_meta_model_starts_the_same_in_every_layout the_compile_backend 'compiled[2]' \
 	'resuming_with_dropout_is_exact[2]')

@@ -1,3 +1,5 @@
+"""`python -m shardweave` is the `shardweave` command."""
+
 from shardweave.cli import main
 
 main()

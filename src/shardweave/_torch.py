@@ -241,7 +241,9 @@ def state_of(tensor: torch.Tensor) -> TensorState:
 
 
 # A block in which subclasses of Tensor do not see the functions that are called on them.
-plainly: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
+without_torch_function: Callable[[], AbstractContextManager[None]] = (
+    torch._C.DisableTorchFunctionSubclass
+)
 with_torch_function: Callable[[], AbstractContextManager[None]] = torch._C._EnableTorchFunction
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _TENSOR: Any = torch._C.TensorBase
@@ -292,20 +294,20 @@ def data_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def set_data(tensor: Any, value: Any) -> None:
     """As `tensor.data = value`, which in a DTensor would leave the old shard."""
-    with plainly():
+    with without_torch_function():
         _TENSOR.data.__set__(tensor, value)
     if hasattr(value, "_spec"):
         tensor._spec, tensor._local_tensor = value._spec, value._local_tensor
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    with plainly():
+    with without_torch_function():
         gradient: torch.Tensor | None = _TENSOR.grad.__get__(tensor)
     return gradient
 
 
 def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
-    with plainly():
+    with without_torch_function():
         _TENSOR.grad.__set__(tensor, gradient)
 
 
@@ -412,7 +414,7 @@ def convert_custom_function_arguments(convert: Callable[[Any], Any]) -> None:
 
 @contextlib.contextmanager
 def without_gradient_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    with plainly():
+    with without_torch_function():
         tables = [(table, dict(table)) for tensor in tensors if (table := tensor._backward_hooks)]
     for table, _ in tables:
         table.clear()

@@ -41,10 +41,10 @@ def test_each_replaced_item_of_a_list_is_reported_once_and_put_back():
     journal.note("items", items, Kind.COLLECTION, list(enumerate(items)))
     items[7] = items[1000] = "new"
 
-    changed = journal.changed_places(but_in=[])
+    changed = journal.changed_places(except_in=[])
     assert sorted(place.name for place in changed) == ["[1000]", "[7]"]
     assert {place.name: place.value for place in changed} == {"[7]": 7, "[1000]": original[1000]}
-    assert journal.changed_places(but_in=[items]) == []
+    assert journal.changed_places(except_in=[items]) == []
     journal.undo()
     assert items == original
 
@@ -55,7 +55,7 @@ def test_a_list_of_numbers_costs_the_journal_a_few_pointers_per_item():
     tracemalloc.start()
     try:
         journal.note("items", items, Kind.COLLECTION, children)
-        assert journal.changed_places(but_in=[]) == []
+        assert journal.changed_places(except_in=[]) == []
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -51,7 +51,7 @@ def window(back, _):
 def is_masked(step):
     """Whether the attention of the latest step, forward and backward, read a mask."""
     nodes = internals.graph_of(step).nodes
-    (answer,) = {bool(n.named().get("attn_mask")) for n in nodes if "attention" in n.op.__name__}
+    (answer,) = {bool(n.named_arguments().get("attn_mask")) for n in nodes if "attention" in n.name}
     return answer
 
 
@@ -137,10 +137,11 @@ def test_keys_and_values_are_not_repeated_for_each_query_head(checkpointing):
         model.gradient_checkpointing_enable()
     twins = Twins("parallelize", model, loss_fn, batch_of(2))
     twins.check()
-    nodes = [n for n in internals.graph_of(twins.step).nodes if "attention" in n.op.__name__]
-    assert {(n.named()["query"].meta.shape[1], n.named()["key"].meta.shape[1]) for n in nodes} == {
-        (4, 2)
-    }
+    nodes = [n for n in internals.graph_of(twins.step).nodes if "attention" in n.name]
+    assert {
+        (n.named_arguments()["query"].meta.shape[1], n.named_arguments()["key"].meta.shape[1])
+        for n in nodes
+    } == {(4, 2)}
 
 
 class Nested(Masked):

@@ -158,7 +158,8 @@ def test_disagreements_show_at_the_start(difference, message):
 def save_while_the_store_freezes(folder):
     model = sw.shard(torch.nn.Linear(4, 4), sw.init(device="cpu", timeout=3))
     if rank() == 0:  # It hosts the store, which then neither answers nor hangs up.
-        files.commit = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+        # To this thread: a signal to the process would let it run on for a moment.
+        files.commit = lambda *_: signal.raise_signal(signal.SIGSTOP)
     sw.save(folder / "checkpoint", model)
 
 

@@ -108,9 +108,9 @@ def test_bf16_is_as_near_to_fp32_as_one_process_in_bf16(mode, shards):
         assert (whole(ours.grad) - exact.grad).norm() < 2 * (plain.grad - exact.grad).norm()
     if mode == "parallelize":
         nodes = internals.graph_of(twins.step).nodes
-        attentions = [node for node in nodes if "scaled_dot_product" in node.op.__name__]
-        assert attentions and not any("efficient" in node.op.__name__ for node in attentions)
-        assert {node.named()["key"].meta.shape[1] for node in attentions} == {2}
+        attentions = [node for node in nodes if "scaled_dot_product" in node.name]
+        assert attentions and not any("efficient" in node.name for node in attentions)
+        assert {node.named_arguments()["key"].meta.shape[1] for node in attentions} == {2}
 
 
 @on_ranks(2)
@@ -147,7 +147,7 @@ def test_tf32_does_not_round_positions():
     positions = torch.arange(8192.0)[None]
     twins = twins_of("parallelize", Rotary(), mean_square, positions)
     mean_square(twins.reference, twins.batch).backward()
-    assert not any("mm" in node.op.__name__ for node in internals.graph_of(twins.step).nodes)
+    assert not any("mm" in node.name for node in internals.graph_of(twins.step).nodes)
     torch.set_float32_matmul_precision("high")
     try:
         twins.step(twins.batch)

@@ -100,12 +100,12 @@ class Session:
         """As an attribute of its module, in whichever of the models this rank holds it."""
         name = self._chance.choice([name for name, _ in self._twins.reference.named_parameters()])
         owner, _, attribute = name.rpartition(".")
-        holders = (
+        owners = (
             m
             for m in self._twins.both()
             if name in dict(m.named_parameters(remove_duplicate=False))
         )
-        return [getattr(model.get_submodule(owner), attribute) for model in holders]
+        return [getattr(model.get_submodule(owner), attribute) for model in owners]
 
     def _backward(self):
         batch = self._batch()

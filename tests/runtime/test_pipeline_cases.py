@@ -117,11 +117,11 @@ def test_a_step_finishes_even_if_every_transfer_stops_its_rank(stages, schedule)
         twins.check()
 
 
-@pytest.mark.parametrize(("schedule", "holders"), [("1f1b", 2), ("zbv", 1)])
+@pytest.mark.parametrize(("schedule", "owners"), [("1f1b", 2), ("zbv", 1)])
 @on_ranks(4)
-def test_tied_embeddings_and_clipping_on_two_stages_of_two_shards(schedule, holders, tmp_path):
+def test_tied_embeddings_and_clipping_on_two_stages_of_two_shards(schedule, owners, tmp_path):
     twins = piped(Language(4), next_token, tokens(8), 2, microbatches=2, schedule=schedule)
-    assert max(map(len, twins.step.plan.program.owners)) == holders
+    assert max(map(len, twins.step.plan.program.owners)) == owners
     optimizer = twins.train(sgd, steps=2)
     norm = sw.clip_grad_norm_(twins.model, 0.1)
     assert type(norm) is torch.Tensor

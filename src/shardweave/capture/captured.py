@@ -110,7 +110,7 @@ class CapturedGraph:
     def note_step(self, step: int) -> None:
         self.trail.steps += 1
         for stash in self.stashes:
-            stash.void()
+            stash.invalidate()
         if self.trail.traced_at != step and self.trail.unaudited_since is None:
             self.trail.unaudited_since = step
 

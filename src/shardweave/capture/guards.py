@@ -220,7 +220,7 @@ def torch_state(sharding: Sharding) -> list[object]:
     """The settings of torch and of the parameters that decide which operators a trace records."""
     device_type, cuda = sharding.mesh.device.type, torch.backends.cuda
     is_autocast = torch.is_autocast_enabled(device_type)
-    with _torch.plainly():
+    with _torch.without_torch_function():
         tensors = [parameter.tensor for parameter in sharding.parameters]
         parameters = [(tensor.requires_grad, tensor.dtype) for tensor in tensors]
     return [

@@ -289,9 +289,9 @@ class Journal:
         pairs = zip(self._numpy_random_state, np.random.get_state())
         return not all(np.array_equal(old, new) for old, new in pairs)
 
-    def changed_places(self, but_in: Iterable[object]) -> list[Place]:
-        """The places that were set before and now hold something else, but for those of `but_in`."""
-        skipped = set(map(id, but_in))
+    def changed_places(self, except_in: Iterable[object]) -> list[Place]:
+        """The places that were set before and now hold something else, outside of `except_in`."""
+        skipped = set(map(id, except_in))
         changed: list[Place] = []
         for owner, places in self._places.items():
             if owner not in skipped:

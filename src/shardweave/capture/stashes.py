@@ -54,7 +54,7 @@ class Stash(NamedTuple):
     place: Place
     stand_in: object  # What the step puts there, with `Uncomputed` for its tensors.
 
-    def void(self) -> None:
+    def invalidate(self) -> None:
         """Replace what the place holds, which a step has just made out of date."""
         self.place.set(self.stand_in)
 

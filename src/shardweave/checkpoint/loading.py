@@ -67,7 +67,7 @@ def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizers = No
     with control.together(_OCCASION), torch.no_grad(), torch.device("cpu"):
         saved_ranks = len(checkpoint.content["records"])
         record = checkpoint.record(control.index if ranks == saved_ranks else 0)
-        with _torch.plainly():
+        with _torch.without_torch_function():
             _read(checkpoint, targets)
         for each in optimizer_loads:
             each.apply()

@@ -50,7 +50,7 @@ def save(
             )
         sharding.mesh.require_sound(_OCCASION)
     # DCP works out its offsets in tensors on the default device.
-    with control.together(_OCCASION), torch.device("cpu"), _torch.plainly():
+    with control.together(_OCCASION), torch.device("cpu"), _torch.without_torch_function():
         part = Part(model, State(model, optimizer), extra, copy=asynchronous)
     generation = None
     with control.together(_OCCASION):

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardweave.comm.control import Control
-from shardweave.eager.modules import current_shardings
 from shardweave.errors import CheckpointError
+from shardweave.state.adoption import current_shardings
 from shardweave.state.optimizers import follow_successors
 from shardweave.state.sharding import shardings_in
 from shardweave.state.state_dicts import named_state

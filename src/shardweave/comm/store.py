@@ -26,7 +26,7 @@ def own_store() -> _torch.Store:
     return dist.PrefixStore(f"shardweave/{attempt}", _torch.default_store())
 
 
-class Errands:
+class BackgroundThread:
     """Runs calls in order on a daemon thread. Unlike a thread pool, it never delays the exit."""
 
     def __init__(self) -> None:
@@ -58,11 +58,11 @@ class Connection:
     """
 
     def __init__(self) -> None:
-        self._store, self._errands = _torch.second_connection(own_store()), Errands()
+        self._store, self._thread = _torch.second_connection(own_store()), BackgroundThread()
 
     def ask(self, method: str, *arguments: object, patience: float) -> Any:
         """Call a method of the store. After `patience` seconds, fail as it does: RuntimeError."""
-        answer = self._errands.submit(lambda: getattr(self._store, method)(*arguments))
+        answer = self._thread.submit(lambda: getattr(self._store, method)(*arguments))
         if not futures.wait([answer], patience).done:
             raise RuntimeError(SILENCE)
         return answer.result()

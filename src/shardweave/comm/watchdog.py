@@ -28,7 +28,7 @@ from shardweave import _torch
 from shardweave.comm import diagnosis, teardown, user_calls
 from shardweave.comm.diagnosis import History, Report, TimedWait, Wait
 from shardweave.comm.queued import DeviceQueue
-from shardweave.comm.store import SILENCE, Connection, Errands
+from shardweave.comm.store import SILENCE, BackgroundThread, Connection
 from shardweave.devices import Device
 from shardweave.errors import RankError, ShardweaveWarning, user_line
 
@@ -98,7 +98,7 @@ class Watchdog:
             self.store.ask("set", f"report/{self.rank}", report, patience=self.timeout)
         if self._thread:
             return
-        self._connector = Errands()
+        self._connector = BackgroundThread()
         self._thread = threading.Thread(target=self._watch, name="shardweave watchdog", daemon=True)
         self._thread.start()
         atexit.register(self._stop)

@@ -84,7 +84,7 @@ class Lease:
                 at for at, p in enumerate(parameters) if p.is_trained and at not in self._tracked
             ]
             use = _Use(self, [parameters[at] for at in trained])
-            with _torch.plainly():
+            with _torch.without_torch_function():
                 if use.synchronize:
                     token = _Deliver.apply(use, *(parameter.tensor for parameter in use.parameters))  # type: ignore[no-untyped-call]
                     _torch.run_last_in_backward(token.grad_fn)
@@ -143,7 +143,7 @@ class _Reduce(torch.autograd.Function):
         reductions = use.lease.engine.reductions
         use.terms = gradients if torch.is_grad_enabled() else ()
         synchronize = use.synchronize and reductions.synchronize
-        with _torch.plainly():
+        with _torch.without_torch_function():
             plain = [
                 None if each is None else _torch.plain_alias(each.to_dense()) for each in gradients
             ]
@@ -172,7 +172,7 @@ class _Deliver(torch.autograd.Function):
         for at, term in enumerate(terms):
             if term is not None and term.requires_grad:
                 home = layout.home_of(gradients[at])
-                with _torch.plainly():
+                with _torch.without_torch_function():
                     gradients[at] = Averaged.apply(term, [gradients[at]], home)  # type: ignore[no-untyped-call]
         return None, *gradients
 
@@ -200,7 +200,7 @@ def pack(tensor: Tensor) -> _SavedWeight | _SavedTensor:
                 return _SavedWeight(lease, index, tensor.shape, tensor.stride(), offset)
     elif found := _freeable.get(id(tensor)):
         return _SavedWeight(*found)
-    with _torch.plainly():
+    with _torch.without_torch_function():
         return tensor.detach(), _torch.version(tensor)
 
 

@@ -19,11 +19,9 @@ from shardweave.eager import leaves, randomness, recomputing, traced
 from shardweave.eager.engine import Engine
 from shardweave.errors import UsageError
 from shardweave.state import serialization
-from shardweave.state.adoption import current_shardings, refresh
+from shardweave.state.adoption import refresh
 from shardweave.state.sharding import BINDING, Place, Sharding
 from shardweave.wrap import names
-
-__all__ = ["current_shardings", "engine_of", "install", "refresh", "reinstall", "uninstall"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -16,7 +16,7 @@ from shardweave.plan.schedules import Schedule
 from shardweave.plan.simulator import Prediction, Span, simulate
 from shardweave.plan.workload import Workload
 from shardweave.report import timeline
-from shardweave.report.units import duration, size, table
+from shardweave.report.units import counted, duration, size, table
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ class Plan:
         prediction, choices, structure = self.prediction, self.choices, self.workload.structure
         counts = Counter(instruction.code for instruction in self.program.instructions())
         collectives = [
-            f"{counts[operations.GATHER]} gathers",
-            f"{counts[operations.REDUCE]} reductions",
+            counted(counts[operations.GATHER], "gather"),
+            counted(counts[operations.REDUCE], "reduction"),
         ]
         times = [f"compute {duration(prediction.compute_seconds)}"]
         facts = {"layout": str(self.machine.layout)}
         if self.machine.layout.pipeline > 1:
             facts["schedule"] = f"{self.schedule.name}, {self.program.microbatches} micro-batches"
-            collectives.append(f"{counts[operations.SEND]} sends")
+            collectives.append(counted(counts[operations.SEND], "send"))
             times.append(f"bubble {duration(prediction.bubble_seconds)}")
         else:
             facts["micro-batches"] = str(self.program.microbatches)
@@ -61,7 +61,9 @@ class Plan:
                 f"{size(choices.window_bytes)} in flight"
             ),
             "kept gathered": f"{len(choices.kept & sharded)} of {len(sharded)} parameter groups",
-            "recomputed": ", ".join(f"{level} in {n} segments" for level, n in levels.items()),
+            "recomputed": ", ".join(
+                f"{level} in {counted(number, 'segment')}" for level, number in levels.items()
+            ),
             "predicted step": f"{duration(prediction.step_seconds)} ({', '.join(times)})",
             "predicted peak": f"{size(prediction.peak_bytes)} ({breakdown(prediction)})",
         }

@@ -76,7 +76,7 @@ def _backward(total: Tensor, weight: Tensor, collector: reducing.Collector) -> N
 
 def _states_of_gradients(sharding: Sharding) -> list[_torch.TensorState | None]:
     gradients = (parameter.tensor.grad for parameter in sharding.parameters)
-    with _torch.plainly():
+    with _torch.without_torch_function():
         return [
             None
             if each is None

@@ -37,7 +37,7 @@ def refresh(sharding: Sharding) -> None:
             "are fixed. Change the model before parallelize(), or load full_state_dict(model) into "
             "an unsharded copy and change that."
         )
-    if changed or sharding.census.is_void:
+    if changed or sharding.census.is_stale:
         _adopt(sharding, changed)
     else:  # Only buffers, or modules without parameters, differ.
         sharding.survey_buffers()
@@ -53,7 +53,7 @@ def _adopt(sharding: Sharding, changed: list[str]) -> None:
         control.agree(_OCCASION, sharding.facts())
         materialize(sharding, None)
     except BaseException:
-        sharding.census.is_void = True  # So that the next use tries again.
+        sharding.census.is_stale = True  # So that the next use tries again.
         raise
     sharding.rebind(sharding)
 

@@ -23,7 +23,7 @@ class Census:
         ]
         self._named = [*self._tables, *map(_torch.buffer_slots, modules)]
         self._names, self._members = self._current_names(), self._current_members()
-        self.is_void = False  # Set after a change that no comparison shows, such as a resize.
+        self.is_stale = False  # Set after a change that no comparison shows, such as a resize.
 
     def _current_names(self) -> list[str]:
         return list(chain.from_iterable(self._named))
@@ -34,7 +34,7 @@ class Census:
     def holds(self) -> bool:
         """Whether the model is still as the snapshot found it."""
         return (
-            not self.is_void
+            not self.is_stale
             and self._current_names() == self._names
             and all(map(operator.is_, self._current_members(), self._members))
         )

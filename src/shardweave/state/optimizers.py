@@ -116,7 +116,7 @@ def _shard_state(state: dict[str, object], parameter: Tensor, home: layout.Home)
         return
     for key, value in state.items():
         if type(value) is Tensor and value.dim() and value.shape == parameter.shape:
-            with _torch.plainly():
+            with _torch.without_torch_function():
                 part = layout.own_part(value, parameter, home).clone()
                 state[key] = layout.stored_like(part, parameter)
 

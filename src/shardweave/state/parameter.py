@@ -110,7 +110,7 @@ class Parameter:
 
     @property
     def is_trained(self) -> bool:
-        with _torch.plainly():
+        with _torch.without_torch_function():
             return self.tensor.requires_grad
 
     @property
@@ -209,12 +209,12 @@ class Parameter:
         """This rank's part of a gradient, with the parameter's dtype and placements."""
         # A view would keep its unsharded bucket alive, and as a DTensor could not be deep-copied.
         is_view = local.untyped_storage().nbytes() != local.nbytes
-        with _torch.plainly():
+        with _torch.without_torch_function():
             return layout.stored_like(local.to(self.dtype, copy=is_view), self.tensor)
 
     def accumulate(self, local: Tensor) -> None:
         """Add this rank's part of a reduced gradient to `.grad`."""
-        with _torch.plainly():
+        with _torch.without_torch_function():
             gradient, has_hooks = self.gradient, any(_torch.gradient_hooks(self.tensor))
             if gradient is None and not has_hooks:
                 _torch.set_gradient(self.tensor, self.as_gradient(local))
@@ -260,7 +260,7 @@ class Parameter:
         self.placements = sharding.placements_for(tuple(unsharded.shape), self.plain)
         self.tensor.grad = None
         _torch.set_data(self.tensor, self._laid_out(self.own_part(unsharded, mesh).clone(), mesh))
-        sharding.census.is_void = True
+        sharding.census.is_stale = True
 
 
 def _subclass_members(old: Tensor, new: Tensor) -> dict[str, object]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from shardweave import _torch
 from shardweave.cli.doctor import checks, interfaces, training
 from shardweave.cli.doctor.findings import Finding, Status
-from shardweave.comm.store import Errands
+from shardweave.comm.store import BackgroundThread
 from shardweave.comm.watchdog import GRACE, watchdog
 from shardweave.errors import RankError, ShardweaveError, ShardweaveWarning
 from shardweave.mesh import init, launch
@@ -67,7 +67,7 @@ def _rendezvous(timeout: float) -> _Rendezvous:
         return _Rendezvous(store, rank, world, interfaces.survey(store, rank, world))
 
     # On another thread, since torch waits for ever if some other program answers at that port.
-    meeting: futures.Future[_Rendezvous] = Errands().submit(meet)
+    meeting: futures.Future[_Rendezvous] = BackgroundThread().submit(meet)
     if not futures.wait([meeting], 2 * timeout + GRACE).done:
         raise RankError("No rendezvous store answers at MASTER_ADDR and MASTER_PORT.")
     return meeting.result()

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from shardweave.api import parallelize
 from shardweave.cli.doctor.findings import Finding, Status
-from shardweave.eager.whole import full_state_dict
 from shardweave.mesh import data_rank, init
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state.state_dicts import full_state_dict
 
 _STEPS, _ROWS, _WIDTH, _BLOCKS = 3, 4, 64, 4
 _TOLERANCE = 1e-4  # Of the largest weight. Rounding in fp32 gives a hundredth of that.

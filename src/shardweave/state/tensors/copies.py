@@ -35,7 +35,7 @@ def refuse_lost_edits() -> None:
     edited = []
     for key, source in list(_sources.items()):
         tensor = source.tensor()
-        with _torch.plainly():
+        with _torch.without_torch_function():
             is_edited = tensor is not None and _torch.version(tensor) != source.version
         if is_edited:
             edited.append(source.name)

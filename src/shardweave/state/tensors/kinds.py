@@ -41,7 +41,7 @@ class _Routed(Tensor):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickled unsharded and plain, so that the file opens anywhere."""
-        with _torch.plainly():
+        with _torch.without_torch_function():
             home: Home = getattr(self, HOME)
             if not is_derived(self):
                 stages.warn_of_partial_file(home)
@@ -72,7 +72,7 @@ class Unsharded(_Routed):
     is_derived = True
 
     def full_tensor(self, **_: object) -> Tensor:
-        with _torch.plainly():
+        with _torch.without_torch_function():
             return self.as_subclass(Tensor)
 
     to_local = full_tensor
@@ -89,7 +89,7 @@ class Unsharded(_Routed):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        with _torch.plainly():
+        with _torch.without_torch_function():
             _torch.set_data(self, value)
 
 
@@ -111,7 +111,7 @@ class _Stored(_Routed):
             owner.settle_gradient(keep=True)
         gradient = _torch.gradient_of(self)
         if gradient is not None and layout.home_of(self) and not layout.home_of(gradient):
-            with _torch.plainly():
+            with _torch.without_torch_function():
                 gradient = layout.stored_like(_torch.local_tensor(gradient), self)
             _torch.set_gradient(self, gradient)
         return gradient
@@ -121,7 +121,7 @@ class _Stored(_Routed):
         if owner := owner_of(self):
             _refuse_capture_of_gradient(self)
             owner.settle_gradient(keep=False)
-        with _torch.plainly():
+        with _torch.without_torch_function():
             if value is not None and value.shape == self.shape and layout.home_of(self):
                 value = self._laid_out(value)
             _torch.set_gradient(self, value)
@@ -137,19 +137,19 @@ class _Stored(_Routed):
             changed = hook(gradient)
             if changed is None or not isinstance(gradient, _Stored):
                 return changed
-            with _torch.plainly():
+            with _torch.without_torch_function():
                 return gradient._laid_out(changed)
 
         if _torch.is_capturing() and (stand_in := substitute_for(self)) is not None:
             return stand_in.register_hook(hook)  # type: ignore[no-any-return]
-        with _torch.plainly():
+        with _torch.without_torch_function():
             return Tensor.register_hook(self, laid_out)  # type: ignore[no-untyped-call, no-any-return]
 
     @property
     def data(self) -> Tensor:
         if (substitute := substitute_for(self)) is not None:
             return substitute.data
-        with _torch.plainly():
+        with _torch.without_torch_function():
             return layout.stored_like(_torch.local_tensor(self).detach(), self)
 
     @data.setter
@@ -158,7 +158,7 @@ class _Stored(_Routed):
             substitute.data = value
             return
         owner, home = owner_of(self), getattr(self, HOME)
-        with _torch.plainly():
+        with _torch.without_torch_function():
             if home.encoding and not Call.is_stored(value):
                 value = packed(value, home)
             if value.shape == self.shape:
@@ -301,7 +301,7 @@ def _unsharded_arguments(arguments: tuple[object, ...]) -> tuple[object, ...]:
         substitute = substitute_for(tensor)
         if substitute is not None:
             return substitute
-        with _torch.plainly():
+        with _torch.without_torch_function():
             home: Home = getattr(tensor, HOME)
             values = unsharding.unshard(tensor, home)
             return home.encoding.unpack(values) if home.encoding else values

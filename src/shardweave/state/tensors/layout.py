@@ -104,7 +104,7 @@ def gathered_if_stored(tensor: Tensor) -> Tensor:
     home = home_of(tensor)
     if home is None:
         return tensor
-    with _torch.plainly():
+    with _torch.without_torch_function():
         return _torch.plain_alias(gathered(tensor, home))
 
 

@@ -49,11 +49,11 @@ def route(
     name = getattr(function, "__name__", "")
     is_attribute = name == "__get__" and name_of(function) not in _VIEW_ATTRIBUTES
     if name == "backward" and any(map(is_derived, tensors_in(args))):
-        # Outside `plainly`, which would last for all the hooks that backward calls.
+        # Outside `without_torch_function`, which would last for all the hooks that backward calls.
         return function(*replaced(args, _as_plain), **kwargs)
     if function is torch.autograd.grad and _torch.is_capturing():
         args = replaced(args, _substitute_or_itself)
-    with _torch.plainly():
+    with _torch.without_torch_function():
         if is_attribute or name in _ABOUT_THE_OBJECT or is_being_compiled():
             return function(*args, **kwargs)
         if name == "type" and len(args) == 1 and not kwargs:

@@ -50,7 +50,7 @@ class _Unshard(torch.autograd.Function):
 
 
 def _gathered(stored: Tensor, home: Home) -> Tensor:
-    with _torch.plainly():
+    with _torch.without_torch_function():
         if stored.requires_grad and torch.is_grad_enabled():
             unsharded: Tensor = _Unshard.apply(stored, home)  # type: ignore[no-untyped-call]
             return unsharded
@@ -60,7 +60,7 @@ def _gathered(stored: Tensor, home: Home) -> Tensor:
 def _averaged(unsharded: Tensor, like: Tensor, home: Home) -> Tensor:
     """The mean over data ranks, laid out as `like`."""
     data, label = home.mesh.data, f"the gradient of {home.name}"
-    with _torch.plainly():
+    with _torch.without_torch_function():
         with layout.outside_autograd():
             (total,) = collectives.all_reduce(
                 data, [unsharded], [unsharded.shape], unsharded.dtype, label
@@ -196,7 +196,7 @@ def _run_on_quantised(call: Call, operand: Callable[[Tensor], Tensor]) -> object
         call.function = getattr(type(operand(call.args[0])), call.name)
 
     def unrouted(tensor: Tensor) -> Tensor:
-        with _torch.plainly():
+        with _torch.without_torch_function():
             value = operand(tensor)
             return value.as_subclass(Tensor) if is_derived(value) else value
 
