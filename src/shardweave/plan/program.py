@@ -104,6 +104,8 @@ class Operation:
 
 
 class Instruction(NamedTuple):
+    """An operation, for one micro-batch."""
+
     operation: Operation
     microbatch: int = 0
 
