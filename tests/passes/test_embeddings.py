@@ -63,10 +63,13 @@ def test_a_rank_with_fewer_micro_batches_still_serves_its_rows():
     batch = tokens(6, 0, 3, ROWS)
     twins = Twins("parallelize", Language(1, vocabulary=ROWS), total_loss, batch)
     loss = twins.step(microbatches=[batch[4:]] if rank() else [batch[:2], batch[2:4]])
-    expected = next_token(twins.reference, batch)
-    expected.backward()
+    # The reference divides last, as the step does: a sum over so many words rounds visibly.
+    total, count = total_loss(twins.reference, batch)
+    total.backward()
+    for parameter in twins.reference.parameters():
+        parameter.grad /= count
     assert exchanges(twins.step)
-    close(loss, expected.detach())
+    close(loss, total.detach() / count)
     twins.check_gradients()
 
 
