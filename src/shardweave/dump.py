@@ -4,6 +4,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch.distributed as dist
@@ -27,14 +28,26 @@ class Dump:
             return None
         rank = dist.get_rank() if dist.is_initialized() else 0
         series = Path(root) / f"rank-{rank}" / kind
-        return cls(series.with_name(f"{kind}-{next(_counters[series])}"))
+        number = next(_counters[series])
+        if number == 1:
+            with _explaining_errors(series.parent):
+                # An earlier run's files would pass for this one's.
+                for stale in series.parent.glob(f"{kind}-[0-9]*/[0-9][0-9]-*.txt"):
+                    stale.unlink()
+        return cls(series.with_name(f"{kind}-{number}"))
 
     def write(self, name: str, content: object) -> None:
         path = self._folder / f"{next(self._numbers):02}-{name}.txt"
-        try:
+        with _explaining_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{content}\n", encoding="utf-8")
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write {path}: {error.strerror}. Set {_SWITCH} to another folder, or unset it."
-            ) from error
+
+
+@contextmanager
+def _explaining_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. Set {_SWITCH} to another folder, or unset it."
+        ) from error

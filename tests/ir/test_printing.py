@@ -8,15 +8,16 @@ import torch.distributed as dist
 from models import Block, Stack, features, mean_square
 from ranks import on_ranks
 from reference import Twins
+from torch.utils.checkpoint import checkpoint
 
 from shardweave import passes
 from shardweave.errors import UsageError
 
 
-def dumped_into(folder):
+def dumped_into(folder, model=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDWEAVE_DUMP", str(folder))
-        return Twins("parallelize", Stack(2), mean_square, features(4))
+        return Twins("parallelize", model or Stack(2), mean_square, features(4))
 
 
 @on_ranks(2)
@@ -38,6 +39,33 @@ def test_forward_and_backward_operators_name_their_module_and_line(tmp_path):
     for operator in ("native_layer_norm", "native_layer_norm_backward"):
         places = re.findall(rf"= {operator}\(.*  # (.*)", text)
         assert sorted(places) == [f"layers.{index}.norm, models.py:{line}" for index in (0, 1)]
+
+
+class Checkpointed(Stack):
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+@on_ranks(1)
+def test_operators_that_checkpointing_runs_again_name_their_own_module(tmp_path):
+    dumped_into(tmp_path, Checkpointed(2))
+    text = (tmp_path / "rank-0/graph-1/00-capture.txt").read_text()
+    modules = re.findall(r"= native_layer_norm\(.*  # (.*),", text)
+    assert modules == [f"layers.{index}.norm" for index in (0, 1, 1, 0)]
+
+
+@on_ranks(1)
+def test_an_earlier_dump_is_replaced_and_other_files_stay(tmp_path):
+    folder = tmp_path / "rank-0/graph-1"
+    folder.mkdir(parents=True)
+    stale, notes = folder / "12-removed_pass.txt", folder / "notes.txt"
+    stale.touch()
+    notes.touch()
+    dumped_into(tmp_path)
+    assert not stale.exists()
+    assert notes.exists()
 
 
 @on_ranks(2)

@@ -1,5 +1,7 @@
 """A new kind of communication is one pass: this file is all that the library is told of it."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,8 +11,9 @@ from reference import Twins
 
 import shardweave as sw
 from shardweave import passes
+from shardweave.comm.endpoint import Pending
 from shardweave.errors import PlanError
-from shardweave.ir import Collective
+from shardweave.ir import Collective, Node, Ref, aten
 from shardweave.plan.workload import Task
 
 
@@ -43,6 +46,16 @@ def sum_over_shards(graph, context):
             node.become(SumOverShards(), *node.refs())
 
 
+def copy_before_gelu(graph, context):
+    for node in list(graph.nodes):
+        if node.op is aten.gelu.default:
+            (operand,) = node.refs()
+            copy = Node(aten.clone.default, (operand,), {}, node.task, node.origin)
+            copy.outputs = [graph.new_value(operand.meta, copy)]
+            graph.nodes.insert(graph.nodes.index(node), copy)
+            node.args = (Ref.to(copy.outputs[0]),)
+
+
 class Centring(Stack):
     """Each block needs a statistic of all ranks' rows, in forward and in backward."""
 
@@ -66,7 +79,7 @@ def test_collectives_in_the_middle_of_forward_and_backward(stages, recompute):
     mesh = sw.init(pipeline=stages, device="cpu")
     options = {"schedule": "zbv", "recompute": recompute, "reshard_after_forward": True}
     twins = twins_with(sum_over_shards, mesh, **options)
-    assert "8 within tasks" in str(twins.step.plan)
+    assert "8 in the middle of compute" in str(twins.step.plan)
     assert "await collective batch total in B of layers.2" in str(twins.step.plan.program)
     twins.check()
     twins.check()  # An audit traces again, and must not mind the pass.
@@ -90,15 +103,52 @@ def test_ranks_whose_passes_disagree_are_told_so():
 
 
 @on_ranks(1)
-def test_a_pass_that_breaks_the_graph_is_named(tmp_path):
-    def hurry(graph, context):
-        graph.nodes[-1].task = Task("F", 0)
+def test_a_pass_that_inserts_a_node(tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDWEAVE_DUMP", str(tmp_path))
+        twins_with(copy_before_gelu, sw.init(device="cpu")).check()
+    (path,) = tmp_path.glob("rank-0/graph-1/*-copy_before_gelu.txt")
+    assert len(re.findall(r"(%\d+): .* = clone\(.*\n.* = gelu\(\1\)", path.read_text())) == 4
+
+
+class AlongThePipeline(SumOverShards):
+    axis = "pipeline"
+
+
+MISTAKES = {
+    "is read before it is made": lambda node: setattr(node, "task", Task("F", 0)),
+    "there is no Task": lambda node: setattr(node, "task", Task("F", 99)),
+    "must be an overload": lambda node: setattr(node, "op", aten.gelu),
+    "needs Ref.to": lambda node: setattr(node, "args", (node.args[0].value,)),
+    "does not have this node": lambda node: setattr(node.outputs[0], "node", None),
+    "the axis 'pipeline' is none of": lambda node: node.become(AlongThePipeline(), *node.refs()),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+@on_ranks(1)
+def test_a_pass_that_breaks_the_graph_is_named(tmp_path, message):
+    def careless(graph, context):
+        *_, last = (node for node in graph.nodes if node.op is aten.gelu.default)
+        MISTAKES[message](last)
 
     with pytest.MonkeyPatch.context() as patch:
         with pytest.raises(PlanError, match="set SHARDWEAVE_DUMP"):
-            twins_with(hurry, sw.init(device="cpu"))
+            twins_with(careless, sw.init(device="cpu"))
         patch.setenv("SHARDWEAVE_DUMP", str(tmp_path))
         with pytest.raises(
-            PlanError, match=r"after the pass hurry: %\d+ is read before it is made"
+            PlanError, match=f"after the pass careless: .*{message}.*= <?(gelu|batch)"
         ):
-            twins_with(hurry, sw.init(device="cpu"))
+            twins_with(careless, sw.init(device="cpu"))
+
+
+@on_ranks(1)
+def test_a_collective_must_return_what_its_node_declares():
+    def one_number(self, call, operands):
+        return Pending(lambda: [operands[0][:1]])
+
+    twins = twins_with(sum_over_shards, sw.init(device="cpu"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SumOverShards, "start", one_number)
+        with pytest.raises(PlanError, match=r"batch total returned .*\[1\], but .* \[8\]"):
+            twins.check()

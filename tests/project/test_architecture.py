@@ -10,7 +10,7 @@ from shardweave import passes
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-SCRIPT, OWN_PASS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+SCRIPT, *OWN_PASSES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 def test_the_tiny_model_dumps_what_is_quoted(tmp_path):
@@ -38,5 +38,6 @@ def test_every_pass_is_listed_in_order():
     assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == list(names)
 
 
-def test_the_quoted_pass_is_the_tested_one():
-    assert OWN_PASS in (ROOT / "tests/passes/test_own_pass.py").read_text()
+def test_the_quoted_passes_are_the_tested_ones():
+    tested = (ROOT / "tests/passes/test_own_pass.py").read_text()
+    assert [quoted in tested for quoted in OWN_PASSES] == [True, True]

@@ -3,6 +3,7 @@
 import sys
 from types import CodeType, FrameType
 
+import torch
 from torch import nn
 
 from shardweave import _torch
@@ -27,6 +28,8 @@ class Origins:
         return origin
 
     def of_backward(self) -> Origin:
+        if torch.is_grad_enabled():  # Activation checkpointing is running forward code again.
+            return self.of_forward()
         number = _torch.running_autograd_number()
         return Origin() if number is None else self._by_autograd_node.get(number, Origin())
 

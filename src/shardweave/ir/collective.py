@@ -28,7 +28,7 @@ class CollectiveCall(NamedTuple):
 class Collective(ABC):
     """The operator of a node that communicates along one mesh axis, which is not the pipeline.
 
-    The node's task is cut into parts round it. The checker, the simulator and the interpreter know
+    The node's task is cut into parts before and after it. The checker, the simulator and the interpreter know
     only what this class declares, so a new kind needs no change to them. Every rank along the axis
     must have the same collectives in the same tasks, whatever the shape of its batch.
     """
@@ -41,7 +41,7 @@ class Collective(ABC):
 
     @abstractmethod
     def payload_bytes(self, node: "Node") -> int:
-        """What a rank deals out evenly among the members, itself included."""
+        """What a rank deals out evenly among the members, itself included. It only sets the cost."""
 
     def peak_bytes(self, node: "Node") -> int:
         """The most that it allocates at once."""

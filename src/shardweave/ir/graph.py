@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from shardweave import _torch
-from shardweave.errors import PlanError
 from shardweave.ir import printing
 from shardweave.ir.nodes import Node, Ref, Source, TensorMeta, Value
 from shardweave.ir.outputs import GradientTerm, GraphOutput
@@ -17,7 +16,7 @@ class Graph:
     """It holds no DTensors and no mutation, and only the collectives that passes have put in.
 
     Every node comes after the nodes that it reads, and belongs to a task that runs no earlier than
-    theirs. Passes edit it in place, and `verify` checks that they have kept to this.
+    theirs. Passes edit it in place, and `verifying` checks that they have kept to this.
     """
 
     nodes: list[Node]
@@ -63,22 +62,6 @@ class Graph:
                 needed.update(ref.value.node for ref in node.refs())
         self.nodes = [node for node in self.nodes if node in needed]
         self.renumber()
-
-    def verify(self, after: str) -> None:
-        """Raises if something reads a value too early. `after` says what last changed the graph."""
-        order = self.task_order()
-        made: dict[Node, int] = {}
-        readers: list[Node | GraphOutput] = [*self.nodes, *self.outputs]
-        for reader in readers:
-            position = order[reader.task]
-            for ref in reader.refs() if isinstance(reader, Node) else reader.operands:
-                if ref.value.node and made.get(ref.value.node, len(order)) > position:
-                    raise PlanError(
-                        f"Faulty graph after {after}: %{ref.value.number} is read before it is "
-                        f"made, in `{printing.line(reader)}`."
-                    )
-            if isinstance(reader, Node):
-                made[reader] = position
 
     def __str__(self) -> str:
         return printing.text(self)

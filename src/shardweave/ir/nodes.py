@@ -155,7 +155,9 @@ class Node:
     @property
     def name(self) -> str:
         """Of the operator without its overload, as in "add"."""
-        return self.op.name if isinstance(self.op, Collective) else self.op.overloadpacket.__name__
+        if isinstance(self.op, Collective):
+            return self.op.name
+        return self.op.__name__.partition(".")[0]
 
     def has_tag(self, tag: torch.Tag) -> bool:
         return not isinstance(self.op, Collective) and tag in self.op.tags
@@ -167,11 +169,18 @@ class Node:
         is_named = any(part in name for part in ("convolution", "attention", "embedding"))
         return not self.collective and (is_named or name.endswith("mm"))
 
-    def refs(self) -> Iterator[Ref]:
+    def arguments(self) -> list[object]:
+        """Positional and named ones, with lists spread out."""
+        found: list[object] = []
         for argument in (*self.args, *self.kwargs.values()):
-            for item in argument if isinstance(argument, list | tuple) else (argument,):
-                if isinstance(item, Ref):
-                    yield item
+            if isinstance(argument, list | tuple):
+                found += argument
+            else:
+                found.append(argument)
+        return found
+
+    def refs(self) -> Iterator[Ref]:
+        return (argument for argument in self.arguments() if isinstance(argument, Ref))
 
     def parameters(self) -> Iterator[Parameter]:
         """Those that it reads, in their compute placement."""

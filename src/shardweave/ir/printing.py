@@ -77,6 +77,8 @@ def _arguments(args: Iterable[object], kwargs: Mapping[str, object] | None) -> s
 def _argument(item: object) -> str:
     if isinstance(item, Ref):
         return name_of(item.value) + "".join(map(_view, item.views))
+    if isinstance(item, Value):  # A pass's mistake, which an error quotes.
+        return f"Value({name_of(item)})"
     if isinstance(item, list | tuple):
         return f"[{_arguments(item, None)}]"
     return repr(item) if isinstance(item, str) else str(item).removeprefix("torch.")

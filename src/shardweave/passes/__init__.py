@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from shardweave.dump import Dump
 from shardweave.ir import Graph
+from shardweave.ir.verifying import verify
 from shardweave.passes import accumulation, backward, cleanup, embeddings, products, segments
 from shardweave.passes.context import Context
 
@@ -37,5 +38,5 @@ def run(graph: Graph, context: Context) -> None:
         graph.renumber()
         if dump:
             dump.write(rewrite.__name__, graph)
-            graph.verify(f"the pass {rewrite.__name__}")
-    graph.verify("its passes (set SHARDWEAVE_DUMP to learn which)")
+            verify(graph, f"the pass {rewrite.__name__}")
+    verify(graph, "its passes (set SHARDWEAVE_DUMP to learn which)")

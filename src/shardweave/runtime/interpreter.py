@@ -9,6 +9,7 @@ from shardweave.comm.communicator import Communicator
 from shardweave.comm.endpoint import Pending
 from shardweave.comm.watchdog import watchdog
 from shardweave.devices import allocator
+from shardweave.errors import PlanError
 from shardweave.ir import CollectiveCall, GradientTerm, GraphInput, StateUpdate, Value
 from shardweave.ir.regions import Edge, Region
 from shardweave.plan import operations
@@ -153,9 +154,15 @@ class Interpreter:
     def _keep_results(self, region: Region, results: Sequence[Tensor], frame: Frame) -> None:
         assert region.collective
         for value, tensor in zip(region.collective.results(), results, strict=True):
-            if value in region.exports:
-                stride = value.meta.concrete(frame.sizes).stride
-                frame.tensors[value, region.part] = restrided(tensor, stride)
+            if value not in region.exports:
+                continue
+            meta = value.meta.concrete(frame.sizes)
+            if (tensor.shape, tensor.dtype) != (meta.shape, meta.dtype):
+                raise PlanError(
+                    f"The collective {region.collective.name} returned {tensor.dtype} "
+                    f"{list(tensor.shape)}, but its node declares {meta.dtype} {list(meta.shape)}."
+                )
+            frame.tensors[value, region.part] = restrided(tensor, meta.stride)
 
     def _run_region(self, compiled: CompiledRegion, frame: Frame) -> Computed:
         producers = compiled.region.inputs
