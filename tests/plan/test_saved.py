@@ -76,7 +76,9 @@ def test_decisions_carry_over_by_name(names, cut, levels):
         (lambda data: data["choices"]["levels"].pop(), "damaged"),
         (lambda data: data["choices"].update(kept=[99]), "damaged"),
         (lambda data: data["choices"].update(cuts=[0, 4, 3]), "damaged"),
-        (lambda data: data.pop("segments"), "damaged"),
+        (lambda data: data["choices"].update(kept=[-1]), "damaged"),
+        (lambda data: data["choices"].update(bucket_bytes=-1), "damaged"),
+        (lambda data: data.pop("segments"), r"damaged \(it lacks 'segments'\)"),
     ],
 )
 def test_what_does_not_fit_is_refused(damage, message):

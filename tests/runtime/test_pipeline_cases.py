@@ -307,6 +307,10 @@ def test_a_saved_plan_repeats_exactly():
     close(repeated, gradients, rtol=0, atol=0)
     with pytest.raises(sw.ShardweaveError, match="made for another"):
         planned(models.decoder, plan=plan.to_json())
+    with pytest.raises(sw.ShardweaveError, match="damaged"):
+        planned(plan="{}")
+    with pytest.raises(sw.ShardweaveError, match="plan is a dict"):
+        planned(plan=plan.decisions())
 
 
 class Counted(Stack):

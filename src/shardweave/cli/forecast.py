@@ -77,7 +77,7 @@ def forecast(
     if as_json:
         facts = {"simulated": True, "cluster": cluster.name, "parameters": parameters, **vars(job)}
         return json.dumps({**facts, "layouts": rows, "train_flags": flags}, indent=2)
-    title = f"{parameters / 1e9:.3g}B parameters on {job.devices} × {cluster.name}"
+    title = f"{parameters:,} parameters on {job.devices} × {cluster.name}"
     title += f", {size(job.budget)} each. Simulated:"
     nodes = math.ceil(job.devices / cluster.node_devices)
     where = f"{job.devices} ranks ({nodes} {'nodes' if nodes > 1 else 'node'})"

@@ -38,10 +38,9 @@ class Plan:
         """Without a pipeline it says nothing of schedules, sends or bubbles."""
         prediction, choices, structure = self.prediction, self.choices, self.workload.structure
         counts = Counter(instruction.code for instruction in self.program.instructions())
-        collectives = [
-            counted(counts[operations.GATHER], "gather"),
-            counted(counts[operations.REDUCE], "reduction"),
-        ]
+        sharded = {index for index, group in enumerate(structure.groups) if group.gathered_bytes}
+        collectives = [counted(counts[operations.GATHER], "gather")] if sharded else []
+        collectives.append(counted(counts[operations.REDUCE], "reduction"))
         times = [f"compute {duration(prediction.compute_seconds)}"]
         facts = {"layout": str(self.machine.layout)}
         if self.machine.layout.pipeline > 1:
@@ -51,16 +50,18 @@ class Plan:
         else:
             facts["micro-batches"] = str(self.program.microbatches)
         if counts[operations.COLLECTIVE]:
-            collectives.append(f"{counts[operations.COLLECTIVE]} within tasks")
+            collectives.append(f"{counts[operations.COLLECTIVE]} in the middle of compute")
         times.append(f"exposed communication {duration(prediction.exposed_seconds)}")
-        sharded = {index for index, group in enumerate(structure.groups) if group.gathered_bytes}
+        update_seconds = prediction.scaling_seconds + prediction.optimizer_seconds
+        times.append(f"update {duration(update_seconds)}")
+        kept = f"{len(choices.kept & sharded)} of {len(sharded)} parameter groups"
         levels = Counter(choices.levels)
         return facts | {
             "collectives": (
-                f"{', '.join(collectives)}; buckets to {size(choices.bucket_bytes)}, "
+                f"{', '.join(collectives)}; buckets of up to {size(choices.bucket_bytes)}, "
                 f"{size(choices.window_bytes)} in flight"
             ),
-            "kept gathered": f"{len(choices.kept & sharded)} of {len(sharded)} parameter groups",
+            "kept gathered": kept if sharded else "nothing is sharded",
             "recomputed": ", ".join(
                 f"{level} in {counted(number, 'segment')}" for level, number in levels.items()
             ),
@@ -75,7 +76,8 @@ class Plan:
         names, placement = self.workload.structure.segments, self.schedule.placement
         stages = []
         for stage, (first, end) in enumerate(pairwise(self.choices.cuts)):
-            modules = f"{names[first]} … {names[end - 1]}" if end > first else ""
+            held = names[first:end]
+            modules = f"{held[0]} … {held[-1]}" if len(held) > 1 else "".join(held)
             stages.append((stage, placement[stage], end - first, modules))
         return f"{facts}\n\n{table(('stage', 'rank', 'segments', 'modules'), stages)}"
 

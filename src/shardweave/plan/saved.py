@@ -58,7 +58,8 @@ def from_data(data: Mapping[str, Any], workload: Workload, layout: Layout) -> De
             schedule, _carried_over(choices, data["segments"], data["packs"], structure)
         )
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
-        raise PlanError(f"The saved plan is damaged ({error!r}). {_REMEDY}") from error
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise PlanError(f"The saved plan is damaged ({cause}). {_REMEDY}") from error
 
 
 def _refuse_other_model(saved_groups: Sequence[Sequence[str]], structure: Structure) -> None:
@@ -91,7 +92,8 @@ def _read(data: Mapping[str, Any]) -> Decisions:
         or (len(cuts), cuts[0], cuts[-1]) != (stages + 1, 0, segments)
         or len(choices.levels) != segments
         or len(choices.pace) != stages
-        or choices.deferred < 0
+        or min(choices.deferred, choices.bucket_bytes, choices.window_bytes) < 0
+        or not all(0 <= index < len(data["packs"]) for index in choices.kept)
         or not all(0 <= seconds < math.inf for stage in choices.pace for seconds in stage)
     ):
         raise ValueError("its choices do not fit its segments")

@@ -36,6 +36,7 @@ class Prediction:
     """What a step of a program should take."""
 
     seconds: float  # Forward and backward.
+    scaling_seconds: float  # Of those, for scaling gradients once the step's weight is known.
     optimizer_seconds: float
     compute_seconds: float  # On the busiest rank, as are the next two.
     bubble_seconds: float
@@ -225,7 +226,8 @@ def simulate(program: Program, machine: Machine, *, trace: bool = False) -> Pred
     bubble = busiest.bubble + end - busiest.clock
     one_pass = machine.device.copy_seconds(max(each.trained for each in program.footprints))
     return Prediction(
-        seconds=end + one_pass,  # Gradients are scaled once the step's weight is known.
+        seconds=end + one_pass,
+        scaling_seconds=one_pass,
         optimizer_seconds=_OPTIMIZER_PASSES * one_pass,
         compute_seconds=busiest.compute,
         bubble_seconds=bubble,

@@ -142,6 +142,10 @@ def checked_schedule(schedule: object, ranks: int, microbatches: int) -> str | S
 
 
 def _saved(plan: SavedPlan) -> dict[str, Any]:
+    if not isinstance(plan, Plan | str | os.PathLike):
+        raise UsageError(
+            f"plan is a {type(plan).__name__}: give the text of plan.to_json(), or a file of it."
+        )
     text = plan.to_json() if isinstance(plan, Plan) else plan
     if not (isinstance(text, str) and text.lstrip().startswith("{")):
         text = _read(text)

@@ -125,7 +125,7 @@ class Planner:
             if name in options.fixed_levels
         }
         levels = [*options.levels, *fixed.values()]
-        if options.saved and not self.first:
+        if options.saved is not None and not self.first:
             levels += LEVELS
         own = None
         if control.index == leader:
@@ -136,7 +136,7 @@ class Planner:
 
     def _choose(self, workload: Workload, request: search.Request) -> Plan:
         machine, control = self._machine, self._mesh.control
-        if self._options.saved and not self.first:
+        if self._options.saved is not None and not self.first:
             schedule, choices = saved.from_data(self._options.saved, workload, machine.layout)
             if schedule.microbatches != request.microbatches:
                 raise PlanError(
