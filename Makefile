@@ -11,7 +11,8 @@ CORE = $(addprefix tests/,gpu runtime/test_model_cases.py runtime/test_pipeline_
 	comm/test_collectives.py comm/test_nccl_rules.py compile_backend/test_backend.py)
 SHORT = $(addprefix tests/gpu/test_parity.py::test_,bf16_is_as_near_to_fp32_as_one_process_in_bf16 \
 	a_meta_model_starts_the_same_in_every_layout the_compile_backend 'compiled[2]' \
-	'resuming_with_dropout_is_exact[2]')
+	'resuming_with_dropout_is_exact[2]') \
+	tests/runtime/test_model_cases.py::test_a_gradient_that_autograd_must_copy_stays_sharded
 PYTEST = pytest -q
 
 .PHONY: demo lint test test-commands test-examples test-installs test-torchrec test-xla test-all \

@@ -185,6 +185,32 @@ def wrap_like(local: torch.Tensor, like: torch.Tensor, kind: Any) -> torch.Tenso
     return wrapped
 
 
+def keep_copied_gradients_sharded() -> None:
+    """Before 2.13, DTensor's `new_empty_strided` replicates a tensor whose shards are uneven.
+
+    Autograd calls it to copy a gradient that is held elsewhere, as may be so on some ranks only,
+    and those would wait in a gather. A subclass cannot step in, since 2.11 does not dispatch to it.
+    """
+    if torch.__version__ >= "2.13":
+        return
+    from torch.distributed.tensor import DTensor
+
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+
+    def new_empty_strided(op: OpOverload, args: Any, kwargs: Any) -> Any:
+        tensor, shape, stride = args
+        with without_torch_function():
+            if (tuple(shape), tuple(stride)) == (tensor.shape, tensor.stride()):
+                return torch.ops.aten.empty_like.default(tensor, **kwargs)
+            del handlers[op]  # Any other layout is DTensor's own business.
+            try:
+                return op(*args, **kwargs)
+            finally:
+                handlers[op] = new_empty_strided
+
+    handlers[torch.ops.aten.new_empty_strided.default] = new_empty_strided
+
+
 def allow_foreach(kinds: Sequence[type[torch.Tensor]]) -> None:
     """Let optimizers and clipping choose their `_foreach` paths for these classes."""
     from torch.optim.optimizer import _foreach_supported_types as in_optimizers

@@ -438,6 +438,18 @@ def test_stock_optimizers_on_uneven_shards(mode, name):
 
 
 @both_ways
+@on_ranks(3)
+def test_a_gradient_that_autograd_must_copy_stays_sharded(mode):
+    """It copies one that is held elsewhere, which may be so on some ranks only."""
+    twins, held = Twins(mode, Matrices(), mean_square, features(12)), []
+    tall = twins.model.tall
+    tall.register_hook(held.append)
+    twins.check()
+    assert tall.grad.placements == tall.placements
+    assert tall.grad.to_local().shape == tall.to_local().shape
+
+
+@both_ways
 @on_ranks(2)
 def test_gradient_hooks_fire_once_with_the_reduced_gradient(mode):
     model, seen = Language(2), []

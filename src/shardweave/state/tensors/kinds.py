@@ -112,6 +112,8 @@ class _Stored(_Routed):
         gradient = _torch.gradient_of(self)
         if gradient is not None and layout.home_of(self) and not layout.home_of(gradient):
             with _torch.without_torch_function():
+                if not shardwise.are_alike(gradient, self):  # Its local tensor is no shard of ours.
+                    return gradient
                 gradient = layout.stored_like(_torch.local_tensor(gradient), self)
             _torch.set_gradient(self, gradient)
         return gradient
@@ -265,6 +267,7 @@ class Replicated(_Stored):
 
 
 _torch.allow_foreach([Sharded, Replicated, Unsharded])
+_torch.keep_copied_gradients_sharded()
 
 
 def as_parameter(stored: Tensor, requires_grad: bool) -> nn.Parameter:
