@@ -116,11 +116,13 @@ class AlongThePipeline(SumOverShards):
 
 
 MISTAKES = {
-    "is read before it is made": lambda node: setattr(node, "task", Task("F", 0)),
+    r"%\d+ is read before it is made": lambda node: setattr(node, "task", Task("F", 0)),
     "there is no Task": lambda node: setattr(node, "task", Task("F", 99)),
-    "must be an overload": lambda node: setattr(node, "op", aten.gelu),
-    "needs Ref.to": lambda node: setattr(node, "args", (node.args[0].value,)),
-    "does not have this node": lambda node: setattr(node.outputs[0], "node", None),
+    "the operator must be an overload": lambda node: setattr(node, "op", aten.gelu),
+    "an operand is a Value, which needs Ref.to": lambda node: setattr(
+        node, "args", (node.args[0].value,)
+    ),
+    "a result does not have this node": lambda node: setattr(node.outputs[0], "node", None),
     "the axis 'pipeline' is none of": lambda node: node.become(AlongThePipeline(), *node.refs()),
 }
 
@@ -137,7 +139,7 @@ def test_a_pass_that_breaks_the_graph_is_named(tmp_path, message):
             twins_with(careless, sw.init(device="cpu"))
         patch.setenv("SHARDWEAVE_DUMP", str(tmp_path))
         with pytest.raises(
-            PlanError, match=f"after the pass careless: .*{message}.*= <?(gelu|batch)"
+            PlanError, match=f"after the pass careless: {message}.*= <?(gelu|batch)"
         ):
             twins_with(careless, sw.init(device="cpu"))
 

@@ -28,9 +28,9 @@ class CollectiveCall(NamedTuple):
 class Collective(ABC):
     """The operator of a node that communicates along one mesh axis, which is not the pipeline.
 
-    The node's task is cut into parts before and after it. The checker, the simulator and the interpreter know
-    only what this class declares, so a new kind needs no change to them. Every rank along the axis
-    must have the same collectives in the same tasks, whatever the shape of its batch.
+    The node's task is cut into parts before and after it. The checker, the simulator and the
+    interpreter know only what this class declares, so a new kind needs no change to them. Every rank
+    along the axis must have the same collectives in the same tasks, whatever the shape of its batch.
     """
 
     name: str  # For plans and errors. It should name the parameter or module concerned.

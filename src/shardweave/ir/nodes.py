@@ -157,6 +157,7 @@ class Node:
         """Of the operator without its overload, as in "add"."""
         if isinstance(self.op, Collective):
             return self.op.name
+        # Not by `overloadpacket`, which the wrong kind of operator lacks when an error quotes it.
         return self.op.__name__.partition(".")[0]
 
     def has_tag(self, tag: torch.Tag) -> bool:

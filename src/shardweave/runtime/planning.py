@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -125,7 +125,7 @@ class Planner:
             if name in options.fixed_levels
         }
         levels = [*options.levels, *fixed.values()]
-        if options.saved is not None and not self.first:
+        if self._saved_plan is not None:
             levels += LEVELS
         own = None
         if control.index == leader:
@@ -134,10 +134,15 @@ class Planner:
         told = control.share(_OCCASION, own)[leader]
         return Workload(structure, costs_from_data(told["costs"]), told["resident"], fixed)
 
+    @property
+    def _saved_plan(self) -> Mapping[str, Any] | None:
+        """The user's, which stands in for the first search only."""
+        return None if self.first else self._options.saved
+
     def _choose(self, workload: Workload, request: search.Request) -> Plan:
         machine, control = self._machine, self._mesh.control
-        if self._options.saved is not None and not self.first:
-            schedule, choices = saved.from_data(self._options.saved, workload, machine.layout)
+        if self._saved_plan is not None:
+            schedule, choices = saved.from_data(self._saved_plan, workload, machine.layout)
             if schedule.microbatches != request.microbatches:
                 raise PlanError(
                     f"The saved plan is for {schedule.microbatches} micro-batches, not "
