@@ -8,6 +8,7 @@ from shardweave.errors import ShardweaveError, ShardweaveWarning
 if TYPE_CHECKING:
     from shardweave import schedules, wrap
     from shardweave.api import parallelize, shard
+    from shardweave.capture.loss import Result
     from shardweave.checkpoint.loading import load
     from shardweave.checkpoint.saving import save
     from shardweave.eager.dropin import no_sync, unsharded
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Precision",
+    "Result",
     "ShardweaveError",
     "ShardweaveWarning",
     "Step",
@@ -41,6 +43,7 @@ __all__ = [
 # Names are imported on first use, so that the command's help and the planner start without torch.
 _NAMES_BY_MODULE = {
     "api": ("parallelize", "shard"),
+    "capture.loss": ("Result",),
     "checkpoint.loading": ("load",),
     "checkpoint.saving": ("save",),
     "mesh": ("data_rank", "init"),

@@ -74,9 +74,9 @@ def parallelize(
 ) -> Step:
     """Shard `model` in place, and plan its training step.
 
-    `loss_fn(model, batch)` returns a scalar, or `(total, weight)` for a loss of Σtotal / Σweight.
-    Memory is planned for `example_batch`, so pass the largest. If this raises, the model is as it
-    was.
+    `loss_fn(model, batch)` returns a scalar, `(total, weight)` for a loss of Σtotal / Σweight, or
+    a `Result`. Memory is planned for `example_batch`, so pass the largest. If this raises, the
+    model is as it was.
     """
     parallel_mesh = ParallelMesh.of(mesh)
     occasion = "parallelizing a model"

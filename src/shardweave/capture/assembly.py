@@ -8,7 +8,7 @@ from shardweave.ir import (
     GradientTerm,
     Graph,
     GraphInput,
-    Loss,
+    GraphOutput,
     Node,
     Ref,
     StateUpdate,
@@ -29,7 +29,7 @@ class Gradient(NamedTuple):
 
 def graph_of(
     recorder: Recorder,
-    loss: Ref,
+    outputs: Sequence[GraphOutput],
     assigned: Mapping[Buffer, Ref],
     gradients: Sequence[Gradient],
     training: bool,
@@ -38,7 +38,7 @@ def graph_of(
     last = Task("F", len(recorder.segments) - 1)
     graph = Graph(
         recorder.nodes,
-        [Loss((loss,), last)],
+        list(outputs),
         recorder.segments,
         training,
         recorder.mode,

@@ -12,6 +12,7 @@ from shardweave.ir import (
     Origin,
     Ref,
     StateUpdate,
+    Tally,
     Value,
     printing,
 )
@@ -60,7 +61,9 @@ def _source_name(value: Value) -> str:
 def _destination(output: GraphOutput) -> str:
     if isinstance(output, GradientTerm):
         return output.parameter.name
-    return _source_name(output.target) if isinstance(output, StateUpdate) else "the loss"
+    if isinstance(output, StateUpdate):
+        return _source_name(output.target)
+    return repr(output.entries) if isinstance(output, Tally) else "an output"
 
 
 def _is_same(ours: Tensor, theirs: Tensor) -> bool:

@@ -17,37 +17,49 @@ from shardweave import _torch
 from shardweave.devices import Device
 from shardweave.errors import UsageError
 
+_BLANK = torch.empty(0, device="meta")
+
 
 class Microbatch(NamedTuple):
     data: Any
     share: float  # Its part of this rank's loss, if `loss_fn` returns a plain mean.
 
 
-def map_tensors(function: Callable[[Tensor], object], item: Any) -> Any:
-    """A copy of `item` with `function(tensor)` in place of each tensor."""
+def map_tensors(
+    function: Callable[[Tensor], object],
+    item: Any,
+    others: Callable[[object], object] = lambda leaf: leaf,
+) -> Any:
+    """A copy of `item` with `function(tensor)` for each tensor, and `others(leaf)` for the rest."""
     if isinstance(item, Tensor):
         return function(item)
+    mapped = functools.partial(map_tensors, function, others=others)
     if isinstance(item, MutableMapping):
         mapping = copy.copy(item)
         for key, value in item.items():
-            mapping[key] = map_tensors(function, value)
+            mapping[key] = mapped(value)
         return mapping
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         record = copy.copy(item)
         for field in dataclasses.fields(item):
-            object.__setattr__(record, field.name, map_tensors(function, getattr(item, field.name)))
+            object.__setattr__(record, field.name, mapped(getattr(item, field.name)))
         return record
     # One level at a time, since dataclasses and mappings further in are unknown to pytree.
     children, spec = _torch.pytree.tree_flatten(item, is_leaf=lambda each: each is not item)
     if len(children) == 1 and children[0] is item:
-        return item
-    return _torch.pytree.tree_unflatten([map_tensors(function, child) for child in children], spec)
+        return others(item)
+    return _torch.pytree.tree_unflatten(list(map(mapped, children)), spec)
 
 
 def tensors_in(item: object) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, item)
     return found
+
+
+def form_of(item: object) -> Any:
+    """A copy of `item` that keeps none of its tensors alive, for `with_tensors` to fill."""
+    return map_tensors(lambda _: _BLANK, item)
 
 
 def with_tensors(item: object, tensors: Sequence[object]) -> Any:

@@ -81,6 +81,7 @@ class CapturedGraph:
     """It may run a micro-batch only if the guards give its `facts`, and it `suits` the tensors."""
 
     graph: Graph  # After the passes.
+    form: Any  # Of its outputs.
     symbols: dict[str, torch.SymInt]
     facts: list[Any]
     shapes: Shapes  # As traced.

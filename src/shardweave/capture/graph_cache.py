@@ -31,6 +31,7 @@ _MOST_KEPT = 32
 class _Query(NamedTuple):
     """A micro-batch, with all that decides which graph it needs."""
 
+    target: CaptureTarget
     data: Any
     passed: list[Tensor]  # Its own tensors, where the user left them.
     inputs: list[Tensor]  # The same on the device, and then the tensors in Python state.
@@ -41,35 +42,47 @@ class _Query(NamedTuple):
 
 
 class GraphCache:
-    """Owns the graphs of one model and loss. None is handed out unless its guards hold."""
+    """Owns the graphs of one model. None is handed out unless its guards hold."""
 
-    def __init__(
-        self, target: CaptureTarget, run_passes: Callable[[Graph], None], is_imagined: bool = False
-    ) -> None:
+    def __init__(self, run_passes: Callable[[Graph], None], is_imagined: bool = False) -> None:
         """An imagined step is too large for this host, so no part of it is computed."""
-        self._target, self._run_passes, self._is_imagined = target, run_passes, is_imagined
+        self._run_passes, self._is_imagined = run_passes, is_imagined
         self.captures = 0
         self.graphs: list[CapturedGraph] = []  # The most recently used first.
         self._surprises = 0  # Audits that have found a change before it did harm.
 
     def resolve(
-        self, microbatches: Sequence[Microbatch], training: bool, step: int = 0
+        self,
+        target: CaptureTarget,
+        microbatches: Sequence[Microbatch],
+        training: bool,
+        step: int = 0,
     ) -> list[GraphCall]:
         """`step` counts the steps from 1, and is 0 for an example that will not run."""
-        sharding = self._target.sharding
+        sharding = target.sharding
         hardware = sharding.mesh.hardware
-        state = self._target.snapshot()
+        state = target.snapshot()
         settings = guards.torch_state(sharding)
-        common = ["training", training, "torch's settings", settings, *state.facts]
+        common = [
+            "training",
+            training,
+            "predicting",
+            target.predicts,
+            "torch's settings",
+            settings,
+            *state.facts,
+        ]
         calls = []
         for data, share in microbatches:
             passed = [torch.full((), share, device=hardware.place), *batches.tensors_in(data)]
             own = [batches.on_device(tensor, hardware) for tensor in passed]
             outline = batches.map_tensors(lambda t: f"{t.dim()} {t.dtype} {t.requires_grad}", data)
-            rest = Snapshot({"batch": outline}, self._target.authors)
+            rest = Snapshot({"batch": outline}, target.authors)
             inputs = [*own, *state.tensors, *rest.tensors]
             shapes = tuple(tuple(tensor.shape) for tensor in own)
-            query = _Query(data, passed, inputs, shapes, common + rest.facts, training, step)
+            query = _Query(
+                target, data, passed, inputs, shapes, common + rest.facts, training, step
+            )
             captured = self._graph_for(query)
             sizes = captured.sizes(shapes)
             assert sizes is not None
@@ -95,7 +108,7 @@ class GraphCache:
             data=query.data, inputs=[*hollow, *query.inputs[len(hollow) :]]
         )
         try:
-            again = audit.Outline.of(capturing.retrace(self._target, example).graph)
+            again = audit.Outline.of(capturing.retrace(query.target, example).graph)
             difference = trail.outline.difference(again)
         except failures.Fatal:
             raise
@@ -104,7 +117,7 @@ class GraphCache:
         if difference is None:
             trail.traced_at, trail.unaudited_since = query.step, None
             return True
-        refusal = self._target.refusal(
+        refusal = query.target.refusal(
             CaptureError,
             f"something that cannot be watched changes {difference}, such as a library's global, an "
             "environment variable, a file or a clock",
@@ -146,7 +159,7 @@ class GraphCache:
         if not self._is_imagined:
             ones = {at for at, tensor in enumerate(query.passed) if is_all_ones(tensor)}
         example = Example(query.data, query.inputs, query.training, varying, ones)
-        trace, example, optimizers, stashes = capturing.capture(self._target, example)
+        trace, example, optimizers, stashes = capturing.capture(query.target, example)
         own = query.inputs[: len(query.shapes)]
         hollow = [tensor.new_empty(()).expand(tensor.shape) for tensor in own]
         trail = AuditTrail(
@@ -155,6 +168,7 @@ class GraphCache:
         self._run_passes(trace.graph)
         return CapturedGraph(
             graph=trace.graph,
+            form=trace.form,
             symbols=trace.symbols,
             facts=query.facts,
             shapes=query.shapes,

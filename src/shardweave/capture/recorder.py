@@ -174,6 +174,14 @@ class Recorder(_torch.TorchDispatchMode):
         cell, views = self._place(tensor)
         return Ref(cell.value, views, TensorMeta.of(tensor))
 
+    def output(self, tensor: Tensor) -> tuple[tuple[Ref], Task]:
+        """The operands and the task of an output that hands over a tensor where it is made."""
+        if self.ref(tensor).value.node is None:  # What leaves a step must own its memory.
+            tensor = self._run(aten.clone.default, self._fake(tensor))
+        ref = self.ref(tensor)
+        assert ref.value.node is not None
+        return (ref,), ref.value.node.task
+
     def _refs(self, item: Any) -> Any:
         if isinstance(item, list | tuple):
             return [self._refs(each) for each in item]

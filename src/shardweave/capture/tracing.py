@@ -12,17 +12,16 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
 from shardweave import _torch, ir
-from shardweave.capture import assembly, audit, batches, failures
+from shardweave.capture import assembly, audit, batches, failures, loss
 from shardweave.capture.attention import Assumptions, PlainAttention
 from shardweave.capture.authorship import Authorship
 from shardweave.capture.guards import Snapshot
 from shardweave.capture.journal import Journal
-from shardweave.capture.loss import LossFunction, refuse_constant, tally, total_and_weight
 from shardweave.capture.origins import Origins
 from shardweave.capture.recorder import Recorder
 from shardweave.capture.stand_ins import WithoutGradients, contiguous, standing_in
 from shardweave.errors import CaptureError, ShardweaveWarning, UsageError
-from shardweave.ir import Graph, GraphInput, Ref, Size
+from shardweave.ir import Graph, GraphInput, Ref, Returned, Size, Tally
 from shardweave.state.sharding import Sharding
 
 
@@ -31,8 +30,9 @@ class CaptureTarget:
     """The model and the loss that are captured, whatever the batch."""
 
     sharding: Sharding
-    loss_fn: LossFunction
+    loss_fn: loss.LossFunction
     boundaries: Sequence[str]  # A segment begins and ends with each call of these modules.
+    predicts: bool = False  # Whether `loss_fn` returns outputs alone, and no loss.
 
     @functools.cached_property
     def authors(self) -> Authorship:
@@ -44,6 +44,10 @@ class CaptureTarget:
         roots = {"model": self.sharding.model, "loss_fn": self.loss_fn}
         roots |= _torch.global_module_hooks()
         return Snapshot(roots, self.authors, self.sharding, journal)
+
+    def run(self, batch: object, share: Tensor) -> loss.Reading:
+        read = loss.read_prediction if self.predicts else loss.read
+        return read(self.loss_fn(self.sharding.model, batch), share)
 
     def refusal(self, kind: type[CaptureError], reason: str) -> CaptureError:
         return failures.located(kind, reason, self.loss_fn)
@@ -71,6 +75,7 @@ class Trace(NamedTuple):
     """A graph as it was recorded, and what was learnt on the way."""
 
     graph: Graph
+    form: Any  # Of the outputs. The graph's `Returned` tensors fill it, in their order.
     symbols: dict[str, torch.SymInt]  # Its symbolic sizes, by name.
     assumptions: Assumptions
     leftovers: list[Tensor]  # What it read of the tensors that an earlier trace left behind.
@@ -101,7 +106,7 @@ def trace(target: CaptureTarget, example: Example, journal: Journal) -> Trace:
         attention = PlainAttention(recorder, sharding.mesh.hardware, example.ones or set())
         try:
             with journal.guarding():
-                graph = _record(target, example, recorder, inputs, attention)
+                graph, form = _record(target, example, recorder, inputs, attention)
             if journal.tripped:  # The user's code has caught it.
                 raise journal.tripped[0]
         except Exception as error:
@@ -112,7 +117,7 @@ def trace(target: CaptureTarget, example: Example, journal: Journal) -> Trace:
             if explained is error:
                 raise
             raise explained from (error if isinstance(explained, failures.Fatal) else None)
-    return Trace(graph, symbols, attention.assumptions, recorder.leftovers, recorder.ref)
+    return Trace(graph, form, symbols, attention.assumptions, recorder.leftovers, recorder.ref)
 
 
 def _symbols(example: Example, mode: _torch.FakeTensorMode) -> dict[str, torch.SymInt]:
@@ -139,7 +144,7 @@ def _record(
     recorder: Recorder,
     inputs: Sequence[Tensor],
     attention: PlainAttention,
-) -> Graph:
+) -> tuple[Graph, Any]:
     mesh, training = target.sharding.mesh, example.training
     with (
         # Dynamo would give up, for good, on any compiled function that it met in here.
@@ -155,12 +160,17 @@ def _record(
     ):
         stand_ins.decode()
         batch = batches.with_tensors(example.data, inputs[1:])
-        total, weight = total_and_weight(target.loss_fn(target.sharding.model, batch), inputs[0])
+        reading = target.run(batch, inputs[0])
         recorder.draws.refuse_if_moved()
-        loss, assigned = recorder.ref(tally(total, weight)), stand_ins.assigned_buffers()
+        entries, numbers = reading.tally()
+        outputs = [
+            Tally(*recorder.output(numbers), entries),
+            *(Returned(*recorder.output(each)) for each in batches.tensors_in(reading.outputs)),
+        ]
+        (total, weight), assigned = reading.loss, stand_ins.assigned_buffers()
         gradients = []
         if training:
-            refuse_constant(total)
+            loss.refuse_constant(total)
             seed = recorder.begin_backward(total, weight)
             with torch.autocast(mesh.device.type, enabled=False):
                 _torch.run_backward(total, seed)
@@ -174,7 +184,8 @@ def _record(
             ShardweaveWarning,
             stacklevel=1,
         )
-    return assembly.graph_of(recorder, loss, assigned, gradients, training)
+    graph = assembly.graph_of(recorder, outputs, assigned, gradients, training)
+    return graph, batches.form_of(reading.outputs)
 
 
 @contextlib.contextmanager

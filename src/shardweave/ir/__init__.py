@@ -17,23 +17,33 @@ from shardweave.ir.nodes import (
     aten,
     chained,
 )
-from shardweave.ir.outputs import GradientTerm, GraphOutput, Loss, StateUpdate, Work
+from shardweave.ir.outputs import (
+    Entry,
+    GradientTerm,
+    GraphOutput,
+    Returned,
+    StateUpdate,
+    Tally,
+    Work,
+)
 
 __all__ = [
     "SYMBOLIC",
     "Collective",
     "CollectiveCall",
+    "Entry",
     "GradientTerm",
     "Graph",
     "GraphInput",
     "GraphOutput",
-    "Loss",
     "Node",
     "Origin",
     "Ref",
+    "Returned",
     "Size",
     "Source",
     "StateUpdate",
+    "Tally",
     "TensorMeta",
     "Value",
     "View",

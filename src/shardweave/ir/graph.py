@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from shardweave import _torch
 from shardweave.ir import printing
 from shardweave.ir.nodes import Node, Ref, Source, TensorMeta, Value
-from shardweave.ir.outputs import GradientTerm, GraphOutput
+from shardweave.ir.outputs import Entry, GradientTerm, GraphOutput, Tally
 from shardweave.plan.workload import Task
 from shardweave.state.parameter import Parameter
 
@@ -35,6 +35,9 @@ class Graph:
 
     def gradient_terms(self) -> list[GradientTerm]:
         return [output for output in self.outputs if isinstance(output, GradientTerm)]
+
+    def tallied(self) -> list[tuple[Entry, ...]]:
+        return [output.entries for output in self.outputs if isinstance(output, Tally)]
 
     def trained(self) -> set[Parameter]:
         """The parameters that get a gradient."""

@@ -1,4 +1,4 @@
-"""What leaves a graph: the loss, new state, and the terms of gradients."""
+"""What leaves a graph: numbers to sum, tensors for the user, new state, and terms of gradients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,9 +21,23 @@ class GraphOutput:
     task: Task
 
 
+class Entry(NamedTuple):
+    """What one number of a tally stands for."""
+
+    kind: str
+    name: str = ""
+
+
 @dataclass(eq=False)
-class Loss(GraphOutput):
-    """Its operand is the micro-batch's total and the weight of that, stacked."""
+class Tally(GraphOutput):
+    """Its operand is a vector in fp64, which is summed over all micro-batches of all ranks."""
+
+    entries: tuple[Entry, ...]
+
+
+@dataclass(eq=False)
+class Returned(GraphOutput):
+    """Its operand is one tensor of the user's outputs."""
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardweave.ir.nodes import GraphInput, Node, Origin, Ref, Value, View
-from shardweave.ir.outputs import GradientTerm, GraphOutput, Loss, StateUpdate
+from shardweave.ir.outputs import GradientTerm, GraphOutput, StateUpdate, Tally
 from shardweave.plan.workload import Task
 
 if TYPE_CHECKING:
@@ -60,8 +60,10 @@ def _output(output: GraphOutput) -> str:
         return f"{output.parameter.name}.grad += {output.formula(operands)}"
     if isinstance(output, StateUpdate):
         return f"{name_of(output.target)} <- {operands[0]}"
-    name = "loss" if isinstance(output, Loss) else type(output).__name__
-    return f"{name} <- {', '.join(operands)}"
+    if isinstance(output, Tally):
+        names = (" ".join(entry).strip() for entry in output.entries)
+        return f"{', '.join(names)} += {operands[0]}"
+    return f"{type(output).__name__} <- {', '.join(operands)}"
 
 
 def _type(value: Value) -> str:

@@ -36,7 +36,9 @@ class Proposal(NamedTuple):
         return cls(Refusal(*refusal) if refusal else None, *rest)
 
 
-def occasion_of(training: bool) -> str:
+def occasion_of(training: bool, predicts: bool) -> str:
+    if predicts:
+        return "starting a prediction"
     return "starting a training step" if training else "starting an evaluation step"
 
 
@@ -53,7 +55,7 @@ def batch_checksum(microbatches: Sequence[Microbatch], on_host: bool, on_device:
 
 
 def exchange(
-    mesh: ParallelMesh, training: bool, own: Proposal, checksum: int, failure: Exception | None
+    mesh: ParallelMesh, occasion: str, own: Proposal, checksum: int, failure: Exception | None
 ) -> list[Proposal]:
     """The distinct proposals. Raises unless all stages of a pipeline have equal checksums."""
     # Over one pipeline these sum to zero, if and only if its stages agree, but for chance.
@@ -66,7 +68,7 @@ def exchange(
             "balance": ours["balance"] + theirs["balance"],
         }
 
-    control, occasion = mesh.control, occasion_of(training)
+    control = mesh.control
     merged = control.fold(occasion, {"proposals": [own], "balance": balance}, merge, failure)
     if merged["balance"]:
         checksums, width = control.share(occasion, checksum), mesh.first_index_of(1)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from shardweave.errors import PlanError
-from shardweave.ir import GraphInput, StateUpdate
+from shardweave.ir import Graph, GraphInput, Returned, StateUpdate
 from shardweave.ir.regions import Edge, Regions
 from shardweave.plan.program import Message, Program
 from shardweave.plan.workload import Part
@@ -16,10 +16,20 @@ class Executable:
     """All that the interpreter needs of a graph. A part with nothing to do has no region here."""
 
     def __init__(
-        self, compiled: Mapping[Part, CompiledRegion], regions: Regions, program: Program, rank: int
+        self,
+        graph: Graph,
+        compiled: Mapping[Part, CompiledRegion],
+        regions: Regions,
+        program: Program,
+        rank: int,
     ) -> None:
         """`compiled` has this rank's regions, and `regions` those of all ranks."""
         self.regions = compiled
+        makers = {
+            o: program.rank_of[p.segment] for p, each in regions.items() for o in each.outputs
+        }
+        # The user's outputs in their order, each with the pipeline rank that makes it.
+        self.returned = {o: makers[o] for o in graph.outputs if isinstance(o, Returned)}
         crossing: dict[Message, set[Edge]] = defaultdict(set)
         for part, region in regions.items():
             for edge in region.edges:

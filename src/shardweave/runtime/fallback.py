@@ -1,6 +1,7 @@
 """Why a step runs eagerly, and what becomes of its options then."""
 
 import warnings
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from shardweave.capture.failures import ChangesState, FirstCall
@@ -36,18 +37,18 @@ class Fallback:
 
     def __init__(self, sharding: Sharding, options: Options) -> None:
         self._sharding, self._options = sharding, options
-        self.lasting: dict[bool, Refusal] = {}  # For training and for evaluation.
+        self.lasting: dict[Hashable, Refusal] = {}  # By the purpose of a step.
         self.reason = ""  # Of the latest training step that ran eagerly.
         self._warned: set[str] = set()
         self._first_calls = 0
 
-    def accept(self, refusal: Refusal, training: bool) -> None:
+    def accept(self, refusal: Refusal, training: bool, purpose: Hashable) -> None:
         """Prepare to run eagerly, or raise if that cannot do what was asked. All ranks agree."""
         self._refuse_what_needs_a_graph(refusal, training)
         if refusal.is_setup:
             self._first_calls += 1
         if refusal.is_lasting or (refusal.changes_state and self._first_calls > _MOST_FIRST_CALLS):
-            self.lasting[training] = refusal
+            self.lasting[purpose] = refusal
         if training:
             self.reason = refusal.reason
             self._recompute()
@@ -57,7 +58,7 @@ class Fallback:
             warnings.warn(
                 f"{refusal.reason} {what} eagerly instead, as under shard().",
                 ShardweaveWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def _refuse_what_needs_a_graph(self, refusal: Refusal, training: bool) -> None:

@@ -41,7 +41,8 @@ class PreparedGraph:
         self.path = digest(replace(self.structure, dependencies=()).to_data())
         # Only a pipeline's program depends on what passes between parts.
         is_pipeline = sharding.mesh.layout.pipeline > 1
-        self.key = digest([self.path, self.structure.dependencies]) if is_pipeline else self.path
+        dependencies = self.structure.dependencies if is_pipeline else ()
+        self.key = digest([self.path, dependencies, self.graph.tallied()])
         self.draws_random_numbers = any(
             node.once and node.has_tag(torch.Tag.nondeterministic_seeded)
             for node in self.graph.nodes
@@ -82,7 +83,7 @@ class PreparedGraph:
                 for part, region in regions.items()
                 if program.rank_of[part.segment] == loaded.rank and not region.is_empty
             }
-            self._executables[loaded] = Executable(own, regions, program, loaded.rank)
+            self._executables[loaded] = Executable(self.graph, own, regions, program, loaded.rank)
         return self._executables[loaded]
 
 
@@ -104,16 +105,20 @@ class Call(NamedTuple):
 class Graphs:
     """Captures a step, runs the passes and prepares the result, as often as the guards ask."""
 
-    def __init__(self, target: CaptureTarget, context: Context, is_imagined: bool = False) -> None:
-        self._sharding = target.sharding
-        self.cache = GraphCache(target, functools.partial(passes.run, context=context), is_imagined)
+    def __init__(self, sharding: Sharding, context: Context, is_imagined: bool = False) -> None:
+        self._sharding = sharding
+        self.cache = GraphCache(functools.partial(passes.run, context=context), is_imagined)
         # What the cache drops is dropped here too.
         self._prepared = weakref.WeakKeyDictionary[CapturedGraph, PreparedGraph]()
 
     def resolve(
-        self, microbatches: Sequence[Microbatch], training: bool, step: int = 0
+        self,
+        target: CaptureTarget,
+        microbatches: Sequence[Microbatch],
+        training: bool,
+        step: int = 0,
     ) -> list[Call]:
-        calls = self.cache.resolve(microbatches, training, step)
+        calls = self.cache.resolve(target, microbatches, training, step)
         return [Call(call, self.prepared(call.captured)) for call in calls]
 
     def prepared(self, captured: CapturedGraph) -> PreparedGraph:

@@ -10,7 +10,15 @@ from shardweave.comm.endpoint import Pending
 from shardweave.comm.watchdog import watchdog
 from shardweave.devices import allocator
 from shardweave.errors import PlanError
-from shardweave.ir import CollectiveCall, GradientTerm, GraphInput, StateUpdate, Value
+from shardweave.ir import (
+    CollectiveCall,
+    GradientTerm,
+    GraphInput,
+    GraphOutput,
+    StateUpdate,
+    Tally,
+    Value,
+)
 from shardweave.ir.regions import Edge, Region
 from shardweave.plan import operations
 from shardweave.plan.program import Bucket, Instruction, Message
@@ -33,6 +41,8 @@ class Frame:
     def __init__(self, call: Call, executable: Executable) -> None:
         self.sizes, self.inputs, self.executable = call.sizes, call.inputs, executable
         self.tensors: dict[tuple[Value, Part], Tensor] = {}  # By `Edge`.
+        self.form = call.graph_call.captured.form
+        self.returned: dict[GraphOutput, Tensor] = {}
         self._readers = dict(executable.readers)
 
     def release(self, edges: Sequence[Edge]) -> None:
@@ -132,8 +142,10 @@ class Interpreter:
                 )
             elif isinstance(output, StateUpdate):
                 self._outside(output.target, frame).copy_(tensors[0])
+            elif isinstance(output, Tally):
+                self._totals.tallies.add(output.entries, tensors[0])
             else:
-                self._totals.losses.append(tensors[0])
+                frame.returned[output] = tensors[0]
         for value in region.exports:
             frame.tensors[value, region.part] = values[value]
         frame.release(region.edges)

@@ -1,8 +1,11 @@
 """A plan, tied to one rank's parameters and communicators."""
 
+from collections.abc import Sequence
+
 from shardweave.comm.communicator import Communicator
 from shardweave.plan.plan import Plan
 from shardweave.plan.program import Bucket, Group
+from shardweave.runtime.tallies import Entries
 from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Sharding
 
@@ -10,8 +13,9 @@ from shardweave.state.sharding import Sharding
 class LoadedPlan:
     """All ranks must load a plan together, since that connects every communicator that it uses."""
 
-    def __init__(self, plan: Plan, sharding: Sharding) -> None:
-        self.plan, self.mesh = plan, sharding.mesh
+    def __init__(self, plan: Plan, sharding: Sharding, tallied: Sequence[Entries]) -> None:
+        """`tallied` are the kinds of vector that the graphs of all ranks add up."""
+        self.plan, self.mesh, self.tallied = plan, sharding.mesh, tallied
         self.rank = self.mesh.pipeline_rank
         self.instructions = plan.program.ranks[self.rank]
         self.labels = list(map(plan.describe, self.instructions))

@@ -12,6 +12,7 @@ from shardweave.cache import digest
 from shardweave.comm.control import union
 from shardweave.dump import Dump
 from shardweave.errors import PlanError
+from shardweave.ir import Returned
 from shardweave.mesh.calibration import calibrate
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.plan import checker, lowering, saved, search
@@ -36,6 +37,7 @@ from shardweave.runtime.loaded import LoadedPlan
 from shardweave.runtime.measuring import Measurement, measure
 from shardweave.runtime.options import Options, free_memory
 from shardweave.runtime.requests import request_for
+from shardweave.runtime.tallies import entries_of_all
 from shardweave.state.sharding import Sharding
 
 _OCCASION = "planning a step"
@@ -81,7 +83,9 @@ class Planner:
             if loaded is None or not self._has_room_to_accumulate(loaded.plan):
                 with torch.autocast(self._mesh.device.type, enabled=False):
                     plan = self._plan(calls, need)
-                loaded = LoadedPlan(plan, self._sharding)
+                own = (entries for call in calls for entries in call.prepared.graph.tallied())
+                tallied = entries_of_all(self._mesh, _OCCASION, own)
+                loaded = LoadedPlan(plan, self._sharding, tallied)
             self._loaded[need] = loaded
         return self._loaded[need]
 
@@ -114,6 +118,9 @@ class Planner:
     def _resident(self, structure: Structure, calls: Sequence[Call], need: _Need) -> int:
         nbytes = sum(buffer.tensor.nbytes for buffer in self._sharding.buffers)
         nbytes += sum(tensor.nbytes for call in calls for tensor in call.inputs)
+        outputs = (o for call in calls for o in call.prepared.graph.outputs)
+        returned = sum(o.operands[0].value.meta.nbytes for o in outputs if isinstance(o, Returned))
+        nbytes += 2 * returned  # They are copied once, to be sent or joined.
         return nbytes + (_gradient_bytes(structure, self.first) if need.accumulates else 0)
 
     def _estimate(self, structure: Structure, call: Call, leader: int, resident: int) -> Workload:

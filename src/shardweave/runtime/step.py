@@ -1,7 +1,7 @@
 """The training step that `parallelize` returns."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from shardweave.plan import operations
 from shardweave.plan.plan import Plan
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import KINDS
-from shardweave.runtime import agreement, uncaptured
+from shardweave.runtime import agreement, outputs, uncaptured
 from shardweave.runtime.agreement import Proposal
 from shardweave.runtime.fallback import Fallback, Refusal
 from shardweave.runtime.freezing import TrainedFlags
@@ -31,11 +31,12 @@ from shardweave.runtime.interpreter import Frame, Interpreter
 from shardweave.runtime.kernels import Kernels
 from shardweave.runtime.loaded import LoadedPlan
 from shardweave.runtime.options import Options
+from shardweave.runtime.outputs import Outputs
 from shardweave.runtime.planning import Planner
 from shardweave.runtime.totals import Totals
 from shardweave.state import adoption
 
-_NO_BATCH = object()
+_NOTHING = object()
 # What can hold a rank up. Merely starting a transfer takes no time worth a bar in a timeline.
 _RECORDED = (*KINDS, operations.COLLECTIVE, *operations.AWAITS)
 
@@ -43,9 +44,23 @@ _RECORDED = (*KINDS, operations.COLLECTIVE, *operations.AWAITS)
 class _Request(NamedTuple):
     """What a rank has been asked to run."""
 
+    target: CaptureTarget
     microbatches: Sequence[Microbatch]
     training: bool
     number: int  # Of the step, from 1. The example batch, which does not run, has 0.
+
+    @property
+    def purpose(self) -> Hashable:
+        """Equal for steps that run the same Python, though a lambda is a new object each time."""
+        function = self.target.loss_fn
+        code: object = getattr(function, "__code__", type(function))
+        return self.training, self.target.predicts, code
+
+
+class _Outcome(NamedTuple):
+    loss: Tensor
+    metrics: dict[str, Tensor]
+    outputs: Outputs
 
 
 class _Attempt(NamedTuple):
@@ -85,9 +100,11 @@ class Step:
         self._trained = TrainedFlags(self._sharding)
         self._latest: Plan | None = None
         self._steps = 0
+        self._metrics: dict[str, Tensor] = {}
+        self._outputs = Outputs()
         self._forget_graphs()
         self._forget_plans()
-        loaded, calls, _ = self._agree(_Request(example, training=True, number=0))
+        loaded, calls, _ = self._agree(_Request(target, example, training=True, number=0))
         if loaded:
             self._planner.first = self._latest = loaded.plan
             loaded.place_parameters()
@@ -107,23 +124,41 @@ class Step:
             )
         return self._latest
 
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        """Those of the latest step or evaluation, as scalars that are the same on all ranks."""
+        return self._metrics
+
+    @property
+    def outputs(self) -> Any:
+        """Those of the latest step or evaluation for this rank's batch, joined on dimension 0."""
+        return self._outputs.joined
+
     def __call__(
-        self, batch: Any = _NO_BATCH, *, microbatches: Sequence[Any] | None = None
+        self, batch: Any = _NOTHING, *, microbatches: Sequence[Any] | None = None
     ) -> Tensor:
-        return self._run(batch, microbatches, training=True)
+        return self._loss(batch, microbatches, training=True)
 
     def evaluate(
-        self, batch: Any = _NO_BATCH, *, microbatches: Sequence[Any] | None = None
+        self, batch: Any = _NOTHING, *, microbatches: Sequence[Any] | None = None
     ) -> Tensor:
         """The loss without gradients, in whichever of `train()` and `eval()` the model is."""
-        return self._run(batch, microbatches, training=False)
+        return self._loss(batch, microbatches, training=False)
 
-    def record(
-        self, batch: Any = _NO_BATCH, *, microbatches: Sequence[Any] | None = None
-    ) -> Tensor:
+    def predict(
+        self,
+        function: Callable[[Any, Any], Any],
+        batch: Any = _NOTHING,
+        *,
+        microbatches: Sequence[Any] | None = None,
+    ) -> Any:
+        """`function(model, batch)` without gradients, its tensors joined as `outputs` are."""
+        return self._run(batch, microbatches, training=False, predictor=function).outputs.joined
+
+    def record(self, batch: Any = _NOTHING, *, microbatches: Sequence[Any] | None = None) -> Tensor:
         """A training step that is timed, for `plan.to_html` to show beside the prediction."""
         spans: list[Span] = []
-        loss = self._run(batch, microbatches, training=True, spans=spans)
+        loss = self._loss(batch, microbatches, training=True, spans=spans)
         # The first rank of each pipeline rank speaks for it.
         speakers = list(map(self._mesh.first_index_of, range(self._mesh.layout.pipeline)))
         is_speaker = self._mesh.control.index in speakers
@@ -139,18 +174,33 @@ class Step:
         ]
         return loss
 
-    def _run(
+    def _loss(
         self,
         batch: Any,
         listed: Sequence[Any] | None,
         training: bool,
         spans: list[Span] | None = None,
     ) -> Tensor:
+        # Dropped first, to free their memory, and so that a step that raises leaves none.
+        self._metrics, self._outputs = {}, Outputs()
+        loss, self._metrics, self._outputs = self._run(batch, listed, training, spans)
+        return loss
+
+    def _run(
+        self,
+        batch: Any,
+        listed: Sequence[Any] | None,
+        training: bool,
+        spans: list[Span] | None = None,
+        predictor: Any = _NOTHING,
+    ) -> _Outcome:
+        predicts = predictor is not _NOTHING
         try:
             self._follow_the_model()
-            request = _Request(self._microbatches(batch, listed), training, self._steps + 1)
+            target = self._predicting(predictor) if predicts else self._target
+            request = _Request(target, self._microbatches(batch, listed), training, self._steps + 1)
         except UsageError as error:
-            self._mesh.control.settle(agreement.occasion_of(training), error)
+            self._mesh.control.settle(agreement.occasion_of(training, predicts), error)
             raise
         loaded, calls, is_uneven = self._agree(request)
         if loaded:
@@ -162,21 +212,32 @@ class Step:
             captured.note_step(request.number)
         self._steps = request.number
         if loaded is None:
-            return uncaptured.run(self._target, request.microbatches, training, is_uneven).finish()
+            totals, returned = uncaptured.run(target, request.microbatches, training, is_uneven)
+            sums = totals.tallies.summed()
+            return _Outcome(totals.finish(sums), sums.metrics(), returned)
         if training:
             self._latest = loaded.plan
         with watchdog.doing("starting a step"):
             try:
-                totals = self._interpret(loaded, calls, spans)
+                totals, returned = self._interpret(loaded, calls, spans)
             except BaseException as error:
                 # The others are part-way through the plan, and cannot leave it.
                 watchdog.announce(error)
                 raise
         with self._mesh.matching(Matching.PROVEN):
-            return totals.finish()
+            sums = totals.tallies.summed(loaded.tallied)
+            return _Outcome(totals.finish(sums), sums.metrics(), returned)
+
+    def _predicting(self, function: Any) -> CaptureTarget:
+        if not callable(function) or isinstance(function, torch.nn.Module):
+            raise UsageError(
+                "predict() takes a function of the model and a batch first, as in "
+                "step.predict(lambda model, batch: model(batch), batch)."
+            )
+        return replace(self._target, loss_fn=function, predicts=True)
 
     def _microbatches(self, batch: Any, listed: Sequence[Any] | None) -> list[Microbatch]:
-        if (batch is _NO_BATCH) == (listed is None):
+        if (batch is _NOTHING) == (listed is None):
             raise UsageError("Pass either a batch or microbatches=[...].")
         if listed is None:
             return batches.split(batch, self._options.microbatches)
@@ -196,7 +257,7 @@ class Step:
             self._forget_plans()
 
     def _forget_graphs(self) -> None:
-        self._graphs = Graphs(self._target, self._context)
+        self._graphs = Graphs(self._sharding, self._context)
         self._generation = self._sharding.generation
 
     def _forget_plans(self) -> None:
@@ -212,26 +273,27 @@ class Step:
         attempt = _Attempt() if toggled else self._capture(request)
         own = self._proposal(request, attempt, toggled)
         checksum = self._checksum(request) if self._is_pipeline and not attempt.failure else 0
-        proposals = agreement.exchange(self._mesh, request.training, own, checksum, attempt.failure)
+        occasion = agreement.occasion_of(request.training, request.target.predicts)
+        proposals = agreement.exchange(self._mesh, occasion, own, checksum, attempt.failure)
         if any(proposal.toggled for proposal in proposals):
             self._trained.follow(proposal.toggled for proposal in proposals)
             return self._agree(request)
         is_uneven = len({proposal.microbatches for proposal in proposals}) > 1
         if refusal := self._refusal(proposals):
-            self._fallback.accept(refusal, request.training)
+            self._fallback.accept(refusal, request.training, request.purpose)
             if request.training:
                 self._latest = None
             return _Agreed(None, (), is_uneven)
         return _Agreed(self._planner.load(attempt.calls, proposals), attempt.calls, is_uneven)
 
     def _capture(self, request: _Request) -> _Attempt:
-        if refusal := self._fallback.lasting.get(request.training):
+        if refusal := self._fallback.lasting.get(request.purpose):
             return _Attempt(refusal=refusal)
         try:
             with watchdog.doing("capturing a step"):
                 return _Attempt(self._graphs.resolve(*request))
         except Stale as error:
-            self._fallback.lasting[request.training] = Refusal("An earlier step ran a stale graph.")
+            self._fallback.lasting[request.purpose] = Refusal("An earlier step ran a stale graph.")
             return _Attempt(failure=error)
         except Fatal as error:
             return _Attempt(failure=error)
@@ -286,7 +348,7 @@ class Step:
 
     def _interpret(
         self, loaded: LoadedPlan, calls: Sequence[Call], spans: list[Span] | None
-    ) -> Totals:
+    ) -> tuple[Totals, Outputs]:
         mesh = self._mesh
         frames = [Frame(call, call.prepared.executable(loaded, self._kernels)) for call in calls]
         # A GPU's allocator gives memory back by itself, and stops the host to do so.
@@ -301,4 +363,5 @@ class Step:
             # Whatever autocast was to do is in the graph already.
             stack.enter_context(torch.autocast(mesh.device.type, enabled=False))
             stack.enter_context(mesh.matching(Matching.PROVEN))
-            return Interpreter(loaded, frames).run(spans, trim_heap)
+            totals = Interpreter(loaded, frames).run(spans, trim_heap)
+            return totals, outputs.of_frames(frames, loaded)

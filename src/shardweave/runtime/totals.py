@@ -1,6 +1,5 @@
 """A step's reduced gradients, held back until its total weight is known."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -8,19 +7,21 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
+from shardweave.ir import Entry
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.runtime.tallies import Sums, Tallies
 from shardweave.state.parameter import Parameter
 from shardweave.state.transfer import Reduction
 
 
 class Totals:
-    """This rank's part of each summed gradient, and its losses. `.grad` is untouched until `finish`."""
+    """This rank's part of each summed gradient, and its tallies. `.grad` is untouched until `finish`."""
 
     def __init__(self, mesh: ParallelMesh) -> None:
         self._mesh = mesh
         self._gradients: dict[Parameter, Tensor] = {}
         self._edits: dict[Parameter, list[Callable[[Tensor], object]]] = defaultdict(list)
-        self.losses: list[Tensor] = []  # Pairs of a total and its weight.
+        self.tallies = Tallies(mesh)
 
     def add(self, reduction: Reduction) -> None:
         for parameter, part in zip(reduction.parameters, reduction.wait()):
@@ -50,9 +51,9 @@ class Totals:
             edit(gradient)
         return gradient
 
-    def finish(self) -> Tensor:
+    def finish(self, sums: Sums) -> Tensor:
         """Add the gradients to `.grad`, and return the loss. Nothing here waits for the device."""
-        total, weight = self._summed_losses()
+        total, weight = sums[Entry("loss")], sums[Entry("loss weight")]
         scale = torch.where(weight != 0, weight.reciprocal(), 0) * self._mesh.hardware.health()
         _scale(self._gradients.values(), scale)
         while self._gradients:
@@ -60,16 +61,6 @@ class Totals:
             parameter.accumulate(gradient)
         loss: Tensor = total * scale
         return loss.to(torch.get_default_dtype())
-
-    def _summed_losses(self) -> Tensor:
-        mesh, occasion = self._mesh, "finishing a step"
-        nothing = torch.zeros(2, dtype=torch.float64, device=mesh.device)
-        own = torch.stack([nothing, *self.losses]).sum(0)
-        if mesh.is_native:
-            return mesh.everyone.all_reduce([own], "the step's loss").wait()[0]
-        # Gloo's own sum goes round a ring, in as many hops as there are ranks.
-        summed = mesh.control.fold(occasion, own.tolist(), lambda *two: [*map(operator.add, *two)])
-        return own.new_tensor(summed)
 
 
 def _scale(gradients: Iterable[Tensor], scale: Tensor) -> None:

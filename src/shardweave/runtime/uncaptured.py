@@ -9,21 +9,22 @@ from torch import Tensor, nn
 from shardweave import _torch
 from shardweave.capture import batches
 from shardweave.capture.batches import Microbatch
-from shardweave.capture.loss import refuse_constant, tally, total_and_weight
+from shardweave.capture.loss import Reading, refuse_constant
 from shardweave.capture.tracing import CaptureTarget
 from shardweave.eager import dropin, modules, randomness, reducing
 from shardweave.errors import UsageError
+from shardweave.runtime.outputs import Outputs
 from shardweave.runtime.totals import Totals
 from shardweave.state.sharding import Sharding
-from shardweave.state.tensors import operands
+from shardweave.state.tensors import layout, operands
 
 
 def run(
     target: CaptureTarget, microbatches: Sequence[Microbatch], training: bool, uneven: bool
-) -> Totals:
+) -> tuple[Totals, Outputs]:
     """With `uneven` counts, ranks can share only one gather and one reduction of each unit."""
     sharding = target.sharding
-    totals = Totals(sharding.mesh)
+    totals, outputs = Totals(sharding.mesh), []
     reduce_once = uneven or all(unit.reshard is False for unit in sharding.units)
     gradients = _states_of_gradients(sharding)
     with contextlib.ExitStack() as stack:
@@ -32,8 +33,10 @@ def run(
         collector = stack.enter_context(reducing.collecting())
         stack.callback(modules.engine_of(sharding).reductions.forget)
         for number, microbatch in enumerate(microbatches, start=1):
-            total, weight = _forward(target, microbatch, training)
-            totals.losses.append(tally(total, weight))
+            reading = _forward(target, microbatch, training)
+            totals.tallies.add(*reading.tally())
+            outputs.append(batches.map_tensors(_kept, reading.outputs))
+            total, weight = reading.loss
             if training:
                 refuse_constant(total)
                 _refuse_unsharded_parameters(total)
@@ -46,19 +49,21 @@ def run(
             "loss_fn adds to .grad by itself, as backward() does, which would count once for each "
             "micro-batch. Return one loss that has all the terms."
         )
-    return totals
+    return totals, Outputs(outputs)
 
 
-def _forward(
-    target: CaptureTarget, microbatch: Microbatch, training: bool
-) -> tuple[Tensor, Tensor]:
+def _kept(output: Tensor) -> Tensor:
+    """An output may be a parameter, or a view of something that is about to be freed."""
+    return layout.gathered_if_stored(output).clone()
+
+
+def _forward(target: CaptureTarget, microbatch: Microbatch, training: bool) -> Reading:
     model, hardware = target.sharding.model, target.sharding.mesh.hardware
     data = batches.map_tensors(hardware.upload, microbatch.data)
     streams = modules.engine_of(target.sharding).streams
     rows = randomness.rows_of(batches.tensors_in(data))
     with torch.set_grad_enabled(training), streams.drawing(None, model.training, rows):
-        result = target.loss_fn(model, data)
-        return total_and_weight(result, torch.full((), microbatch.share, device=hardware.place))
+        return target.run(data, torch.full((), microbatch.share, device=hardware.place))
 
 
 def _backward(total: Tensor, weight: Tensor, collector: reducing.Collector) -> None:
