@@ -7,7 +7,7 @@ def graph_of(step):
 
 
 def regions_of(step):
-    prepared = step._graphs.prepared(step._graphs.cache.graphs[0])
+    prepared, _ = step._graphs.prepared(step._graphs.cache.graphs[0])
     return prepared.regions(step.plan.choices.levels)
 
 

@@ -107,7 +107,7 @@ def _workloads(
         prepared, costs = captured(rows)
         for parameter in sharding.parameters:
             parameter.placements = Placements.sharded(parameter.shape, shards)
-        return Workload(structure_of(prepared.graph, prepared.regions_at("none"), sharding), costs)
+        return Workload(structure_of(prepared.path, sharding), costs)
 
     return workload
 

@@ -8,7 +8,6 @@ from shardweave.ir import printing
 from shardweave.ir.nodes import Node, Ref, Source, TensorMeta, Value
 from shardweave.ir.outputs import Entry, GradientTerm, GraphOutput, Tally
 from shardweave.plan.workload import Task
-from shardweave.state.parameter import Parameter
 
 
 @dataclass(eq=False)
@@ -38,12 +37,6 @@ class Graph:
 
     def tallied(self) -> list[tuple[Entry, ...]]:
         return [output.entries for output in self.outputs if isinstance(output, Tally)]
-
-    def trained(self) -> set[Parameter]:
-        """The parameters that get a gradient."""
-        collectives = (node.collective for node in self.nodes)
-        directly = {each.trains for each in collectives if each and each.trains}
-        return directly | {term.parameter for term in self.gradient_terms()}
 
     def task_order(self) -> dict[Task, int]:
         """Every task, numbered in an order in which one micro-batch can run."""

@@ -7,14 +7,14 @@ the planner can try other levels of recomputation.
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shardweave.ir.graph import Graph
 from shardweave.ir.nodes import Node, Value
 from shardweave.ir.outputs import GraphOutput
 from shardweave.ir.recomputation import recomputed
-from shardweave.plan.workload import Part, Task
+from shardweave.plan.workload import KINDS, Part, Task
 from shardweave.state.parameter import Parameter
 
 
@@ -48,11 +48,11 @@ class Region:
         return [value.source for value in self.inputs if isinstance(value.source, Parameter)]
 
 
-Regions = dict[Part, Region]  # In an order in which one micro-batch can run.
+Regions = dict[Part, Region]
 
 
 def cut(graph: Graph, levels: Sequence[str]) -> Regions:
-    """`levels[s]` says how much of segment s is recomputed."""
+    """`levels[s]` says how much of segment s is recomputed. The regions come in an order that runs."""
     part_of, last_part = _number_parts(graph)
     parts = (Part(*task, n) for task in graph.task_order() for n in range(last_part[task] + 1))
     regions = {part: Region(part) for part in parts}
@@ -93,6 +93,20 @@ def cut(graph: Graph, levels: Sequence[str]) -> Regions:
             region.collective = region.nodes.pop()
         region.exports = dict.fromkeys(sorted(region.exports, key=lambda value: value.number))
     return regions
+
+
+def spread(regions: Regions, places: Sequence[int], segments: int) -> Regions:
+    """Move segment i to `places[i]` among more segments. The others get empty regions."""
+
+    def moved(part: Part) -> Part:
+        return part._replace(segment=places[part.segment])
+
+    lacking = (Part(kind, at) for at in range(segments) if at not in places for kind in KINDS)
+    wider = {part: Region(part) for part in lacking}
+    for part, region in regions.items():
+        inputs = {value: maker and moved(maker) for value, maker in region.inputs.items()}
+        wider[moved(part)] = replace(region, part=moved(part), inputs=inputs)
+    return wider
 
 
 def _number_parts(graph: Graph) -> tuple[dict[Node, Part], Counter[Task]]:

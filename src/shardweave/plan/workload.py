@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 # How much of a segment's forward pass is run again in backward, from least to most.
@@ -84,15 +84,6 @@ class ParamGroup:
         """The parts that must run on a pipeline rank that stores it."""
         return (*self.readers, *self.writers, *self.shard_readers, *self.shard_writers)
 
-    @classmethod
-    def from_data(cls, data: Mapping[str, Any]) -> "ParamGroup":
-        fields = dict(data)
-        for key in ("parameters", "trained"):
-            fields[key] = tuple(data[key])
-        for key in ("readers", "writers", "shard_readers", "shard_writers"):
-            fields[key] = tuple(Part(*part) for part in data[key])
-        return cls(**fields)
-
 
 @dataclass(frozen=True)
 class Structure:
@@ -131,21 +122,6 @@ class Structure:
             if collective.part == part:
                 return f"{collective.name} in {name}"
         return f"{name}, part {part.number}"
-
-    def to_data(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_data(cls, data: Mapping[str, Any]) -> "Structure":
-        return cls(
-            tuple(data["segments"]),
-            tuple(map(ParamGroup.from_data, data["groups"])),
-            tuple(
-                Dependency(Part(*first), Part(*second)) for first, second in data["dependencies"]
-            ),
-            tuple(CollectivePart(Part(*part), *rest) for part, *rest in data["collectives"]),
-            data["training"],
-        )
 
 
 class Input(NamedTuple):

@@ -1,23 +1,27 @@
 """How ranks come to run the same plan.
 
-A steady step has one exchange between hosts, whose size does not grow with the ranks. Structures
+A steady step has one exchange between hosts, whose size does not grow with the ranks. Paths
 themselves are compared only when a plan is made.
 """
 
 import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import torch
 
+from shardweave.cache import digest
 from shardweave.capture import batches
 from shardweave.capture.batches import Microbatch
 from shardweave.comm.control import union
 from shardweave.errors import RankError, listing
 from shardweave.mesh.parallel_mesh import ParallelMesh
-from shardweave.plan.workload import Structure
 from shardweave.runtime.fallback import Refusal
+from shardweave.runtime.paths import Path
+from shardweave.state.sharding import Sharding
+
+_PLANNING = "planning a step"
 
 
 class Proposal(NamedTuple):
@@ -25,7 +29,7 @@ class Proposal(NamedTuple):
 
     refusal: Refusal | None  # Why it cannot be captured.
     microbatches: int
-    paths: list[str]  # Those of its graphs. See `PreparedGraph` for these and the keys.
+    collectives: list[str]  # These and the keys come from the `Fingerprint`s of its graphs.
     keys: list[str]
     accumulates: bool  # Whether `.grad` still holds an earlier step's gradients.
     toggled: dict[str, bool]  # Its parameters' `requires_grad`, where other stages are yet to hear.
@@ -54,73 +58,87 @@ def batch_checksum(microbatches: Sequence[Microbatch], on_host: bool, on_device:
     return checksum
 
 
+class Checksums(NamedTuple):
+    """What the stages of one pipeline must have in common."""
+
+    batch: int = 0
+    paths: str = ""
+
+
 def exchange(
-    mesh: ParallelMesh, occasion: str, own: Proposal, checksum: int, failure: Exception | None
+    mesh: ParallelMesh, occasion: str, own: Proposal, sums: Checksums, failure: Exception | None
 ) -> list[Proposal]:
     """The distinct proposals. Raises unless all stages of a pipeline have equal checksums."""
-    # Over one pipeline these sum to zero, if and only if its stages agree, but for chance.
-    salted = zlib.crc32(f"{mesh.data.index} {checksum}".encode())
-    balance = -salted if mesh.pipeline_rank else salted * (mesh.layout.pipeline - 1)
+
+    def balance(checksum: object) -> int:
+        """Over one pipeline these sum to zero, if and only if its stages agree, but for chance."""
+        salted = zlib.crc32(f"{mesh.data.index} {checksum}".encode())
+        return -salted if mesh.pipeline_rank else salted * (mesh.layout.pipeline - 1)
 
     def merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
         return {
             "proposals": union(ours["proposals"], theirs["proposals"]),
-            "balance": ours["balance"] + theirs["balance"],
+            "batch": ours["batch"] + theirs["batch"],
+            "paths": ours["paths"] + theirs["paths"],
         }
 
-    control = mesh.control
-    merged = control.fold(occasion, {"proposals": [own], "balance": balance}, merge, failure)
-    if merged["balance"]:
-        checksums, width = control.share(occasion, checksum), mesh.first_index_of(1)
-        stray = next(at for at, each in enumerate(checksums) if each != checksums[at % width])
+    def stray_rank(checksum: object) -> int:
+        shared, width = mesh.control.share(occasion, checksum), mesh.first_index_of(1)
+        stray = next(at for at, each in enumerate(shared) if each != shared[at % width])
+        return mesh.control.ranks[stray]
+
+    told = {"proposals": [own], "batch": balance(sums.batch), "paths": balance(sums.paths)}
+    merged = mesh.control.fold(occasion, told, merge, failure)
+    proposals = list(map(Proposal.from_data, merged["proposals"]))
+    if merged["batch"]:
         raise RankError(
-            f"Rank {control.ranks[stray]} got another batch than the first rank of its pipeline. "
+            f"Rank {stray_rank(sums.batch)} got another batch than the first rank of its pipeline. "
             "Choose each rank's data by data_rank(mesh), not by its rank."
         )
-    return list(map(Proposal.from_data, merged["proposals"]))
+    if merged["paths"] and all(proposal.keys for proposal in proposals):
+        raise RankError(
+            f"Stages take different paths through the model: rank {stray_rank(sums.paths)} runs "
+            "other modules than the first rank of its pipeline. Give them the same batch, and set "
+            "the model's attributes alike."
+        )
+    return proposals
 
 
-class _Path(NamedTuple):
-    """The way that some micro-batch takes through the model."""
-
-    rank: int
-    structure: Structure
-
-    def uses(self) -> set[str]:
-        groups = self.structure.groups
-        read = {name for group in groups if group.readers for name in group.parameters}
-        trained = {f"the gradient of {name}" for group in groups for name in group.trained}
-        collectives = {collective.name for collective in self.structure.collectives}
-        return {*self.structure.segments, *read, *trained, *collectives}
+def paths_of_all(mesh: ParallelMesh, own: Iterable[Path]) -> dict[Path, int]:
+    """Every distinct path of any rank, with the first rank that takes it."""
+    rank = mesh.control.ranks[mesh.control.index]
+    told = {digest(data): [rank, data] for data in map(Path.to_data, dict.fromkeys(own))}
+    merged = mesh.control.fold(_PLANNING, told, lambda ours, theirs: {**ours, **theirs, **ours})
+    return {Path.from_data(data): rank for rank, data in merged.values()}
 
 
-def common_structure(mesh: ParallelMesh, structures: Iterable[Structure]) -> Structure:
-    """One structure for every micro-batch of every rank, with the dependencies of them all."""
-    own = [structure.to_data() for structure in dict.fromkeys(structures)]
-    shared = zip(mesh.control.ranks, mesh.control.share("planning a step", own))
-    paths = [_Path(rank, Structure.from_data(data)) for rank, each in shared for data in each]
-    first = paths[0].structure
-    for path in paths:
-        if replace(path.structure, dependencies=first.dependencies) != first:
-            raise RankError(_difference(paths[0], path))
-    dependencies = {each for path in paths for each in path.structure.dependencies}
-    return replace(first, dependencies=tuple(sorted(dependencies)))
-
-
-def _difference(first: _Path, second: _Path) -> str:
-    for group, twin in zip(first.structure.groups, second.structure.groups):
-        if group.parameters == twin.parameters and group.stored_bytes != twin.stored_bytes:
-            return (
-                f"Ranks {first.rank} and {second.rank} hold {listing(group.parameters, 3)} in "
-                "different dtypes. Cast the model alike on every rank, and a pipelined one before "
-                "parallelize()."
+def require_same_collectives(ranks: Mapping[Path, int]) -> None:
+    """A rank can idle through compute that it lacks, but not through a collective unknown to it."""
+    for (first, rank), (second, other) in permutations(ranks.items(), 2):
+        if only := [each.name for each in first.collectives if each not in second.collectives]:
+            raise RankError(
+                f"Ranks take different paths through the model: rank {rank} exchanges "
+                f"{listing(only, 3)}, which a micro-batch of rank {other} does not. Run that module "
+                "on every rank, if need be on an empty input."
             )
-    if first.uses() <= second.uses():
-        first, second = second, first
-    only = sorted(first.uses() - second.uses(), key=lambda name: (len(name), name))
-    what = f"uses {listing(only, 3)}, which" if only else "runs its modules in an order that"
-    return (
-        f"Ranks take different paths through the model: rank {first.rank} {what} a micro-batch of "
-        f"rank {second.rank} does not. Run the same modules on every rank, if need be on an empty "
-        "input."
+
+
+def require_same_parameters(sharding: Sharding, path: Path) -> None:
+    """They were alike at the start, but one rank may have cast or frozen some since."""
+    control = sharding.mesh.control
+    trained = {use.parameter for use in path.uses if use.how.endswith("writers")}
+    own = {p.name: [str(p.dtype), p.name in trained and p.is_trained] for p in sharding.parameters}
+    if len(control.fold(_PLANNING, [digest(own)], union)) == 1:
+        return
+    first, *_ = views = control.share(_PLANNING, own)
+    rank, view = next((rank, view) for rank, view in zip(control.ranks, views) if view != first)
+    ranks = f"Ranks {control.ranks[0]} and {rank}"
+    if cast := [name for name in own if first[name][0] != view.get(name, [None])[0]]:
+        raise RankError(
+            f"{ranks} hold {listing(cast, 3)} in different dtypes. Cast the model alike on every "
+            "rank, and a pipelined one before parallelize()."
+        )
+    frozen = [name for name in own if first[name] != view[name]]
+    raise RankError(
+        f"{ranks} disagree on whether to train {listing(frozen, 3)}. Freeze alike on every rank."
     )

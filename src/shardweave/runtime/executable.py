@@ -46,8 +46,8 @@ class Executable:
                 self.readers.update(edges)
 
 
-def buffer_writers(regions: Regions, program: Program) -> dict[Buffer, int]:
-    """The rank that updates each buffer.
+def buffer_writers(regions: Regions, program: Program) -> dict[str, int]:
+    """The rank that updates each buffer, by its name.
 
     A pipeline interleaves micro-batches, so whatever a step updates must be read in the same turn.
     """
@@ -76,7 +76,7 @@ def buffer_writers(regions: Regions, program: Program) -> dict[Buffer, int]:
                     "its own, or choose split_points that keep them together."
                 )
     return {
-        target: program.rank_of[part.segment]
+        target.name: program.rank_of[part.segment]
         for target, part in writers.items()
         if isinstance(target, Buffer)
     }

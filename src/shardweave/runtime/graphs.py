@@ -15,7 +15,8 @@ from shardweave.capture.batches import Microbatch
 from shardweave.capture.captured import CapturedGraph, GraphCall, Sizes
 from shardweave.capture.graph_cache import GraphCache
 from shardweave.capture.tracing import CaptureTarget
-from shardweave.ir.regions import Region, Regions, cut
+from shardweave.ir import Graph
+from shardweave.ir.regions import Region, Regions, cut, spread
 from shardweave.passes.context import Context
 from shardweave.plan.machine import Device
 from shardweave.plan.workload import Costs
@@ -23,40 +24,54 @@ from shardweave.runtime import roofline
 from shardweave.runtime.executable import Executable
 from shardweave.runtime.kernels import Kernels
 from shardweave.runtime.loaded import LoadedPlan
+from shardweave.runtime.paths import Path, places_in
 from shardweave.runtime.regions import CompiledRegion
-from shardweave.runtime.structure import structure_of
 from shardweave.state.sharding import Sharding
 
 
 class PreparedGraph:
-    """A graph after its passes. It owns the regions and executables made of it, each made once."""
+    """A graph after its passes. It owns the regions and executables made of it, each made once.
 
-    def __init__(self, captured: CapturedGraph, sharding: Sharding) -> None:
-        self.graph, self._symbols = captured.graph, list(captured.symbols.values())
+    Its parts are numbered by the `segments` of a plan, which may have more than the graph itself.
+    """
+
+    def __init__(self, graph: Graph, symbols: list[torch.SymInt], segments: Sequence[str]) -> None:
+        self.graph, self._symbols, self.segments = graph, symbols, tuple(segments)
         self._regions: dict[tuple[str, ...], Regions] = {}
         self._compiled: dict[Region, CompiledRegion] = {}
         self._executables: dict[LoadedPlan, Executable] = {}
-        self.structure = structure_of(self.graph, self.regions_at("none"), sharding)
-        # Graphs with equal paths use the same parameters in the same parts, and can share a plan.
-        self.path = digest(replace(self.structure, dependencies=()).to_data())
-        # Only a pipeline's program depends on what passes between parts.
-        is_pipeline = sharding.mesh.layout.pipeline > 1
-        dependencies = self.structure.dependencies if is_pipeline else ()
-        self.key = digest([self.path, dependencies, self.graph.tallied()])
+        self._wider: dict[tuple[str, ...], PreparedGraph] = {}
         self.draws_random_numbers = any(
             node.once and node.has_tag(torch.Tag.nondeterministic_seeded)
             for node in self.graph.nodes
         )
 
+    @functools.cached_property
+    def path(self) -> Path:
+        """By the graph's own segments."""
+        assert list(self.segments) == self.graph.segments
+        return Path.of(self.graph, self.regions_at("none"))
+
+    def within(self, segments: tuple[str, ...]) -> "PreparedGraph":
+        if segments == self.segments:
+            return self
+        if segments not in self._wider:
+            self._wider[segments] = PreparedGraph(self.graph, self._symbols, segments)
+        return self._wider[segments]
+
     def regions(self, levels: Sequence[str]) -> Regions:
         """With segment i recomputed at `levels[i]`."""
         key = tuple(levels)
         if key not in self._regions:
-            self._regions[key] = cut(self.graph, levels)
+            places = places_in(self.segments, self.graph.segments)
+            assert places is not None
+            own = cut(self.graph, [levels[place] for place in places])
+            is_wider = len(places) < len(self.segments)
+            self._regions[key] = spread(own, places, len(self.segments)) if is_wider else own
         return self._regions[key]
 
     def regions_at(self, level: str) -> Regions:
-        return self.regions([level] * len(self.graph.segments))
+        return self.regions([level] * len(self.segments))
 
     def estimates(self, levels: Sequence[str], device: Device, fused: bool) -> Costs:
         return {
@@ -87,11 +102,33 @@ class PreparedGraph:
         return self._executables[loaded]
 
 
+class Fingerprint(NamedTuple):
+    """Digests of a graph, by which ranks compare theirs in every step."""
+
+    plan: str  # Graphs that share it need the same of a plan.
+    path: str  # The stages of one pipeline must share it.
+    collectives: str  # All micro-batches of a step must share it.
+
+    @classmethod
+    def of(cls, prepared: PreparedGraph, sharding: Sharding) -> "Fingerprint":
+        path = prepared.path
+        if sharding.mesh.layout.pipeline == 1:  # Only messages depend on what passes between parts.
+            path = replace(path, dependencies=frozenset())
+        own = digest(path.to_data())
+        parameters = [(str(each.dtype), each.is_trained) for each in sharding.parameters]
+        collectives = [(path.segments[c.part.segment], c.name) for c in path.collectives]
+        return cls(digest([own, parameters, prepared.graph.tallied()]), own, digest(collectives))
+
+
 class Call(NamedTuple):
     """A micro-batch, ready to be planned for and run."""
 
     graph_call: GraphCall
     prepared: PreparedGraph
+    fingerprint: Fingerprint
+
+    def within(self, segments: tuple[str, ...]) -> "Call":
+        return self._replace(prepared=self.prepared.within(segments))
 
     @property
     def sizes(self) -> Sizes:
@@ -109,7 +146,9 @@ class Graphs:
         self._sharding = sharding
         self.cache = GraphCache(functools.partial(passes.run, context=context), is_imagined)
         # What the cache drops is dropped here too.
-        self._prepared = weakref.WeakKeyDictionary[CapturedGraph, PreparedGraph]()
+        self._prepared = weakref.WeakKeyDictionary[
+            CapturedGraph, tuple[PreparedGraph, Fingerprint]
+        ]()
 
     def resolve(
         self,
@@ -119,9 +158,11 @@ class Graphs:
         step: int = 0,
     ) -> list[Call]:
         calls = self.cache.resolve(target, microbatches, training, step)
-        return [Call(call, self.prepared(call.captured)) for call in calls]
+        return [Call(call, *self.prepared(call.captured)) for call in calls]
 
-    def prepared(self, captured: CapturedGraph) -> PreparedGraph:
+    def prepared(self, captured: CapturedGraph) -> tuple[PreparedGraph, Fingerprint]:
         if captured not in self._prepared:
-            self._prepared[captured] = PreparedGraph(captured, self._sharding)
+            graph = captured.graph
+            prepared = PreparedGraph(graph, list(captured.symbols.values()), graph.segments)
+            self._prepared[captured] = prepared, Fingerprint.of(prepared, self._sharding)
         return self._prepared[captured]

@@ -16,6 +16,7 @@ class LoadedPlan:
     def __init__(self, plan: Plan, sharding: Sharding, tallied: Sequence[Entries]) -> None:
         """`tallied` are the kinds of vector that the graphs of all ranks add up."""
         self.plan, self.mesh, self.tallied = plan, sharding.mesh, tallied
+        self.segments = plan.workload.structure.segments
         self.rank = self.mesh.pipeline_rank
         self.instructions = plan.program.ranks[self.rank]
         self.labels = list(map(plan.describe, self.instructions))

@@ -1,7 +1,8 @@
 """Makes the plan that all ranks run: estimate, search, measure what was chosen, search again."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from shardweave.plan.workload import (
     costs_from_data,
     costs_to_data,
 )
-from shardweave.runtime import agreement
+from shardweave.runtime import agreement, paths
 from shardweave.runtime.agreement import Proposal
 from shardweave.runtime.executable import buffer_writers
 from shardweave.runtime.graphs import Call, PreparedGraph
@@ -36,7 +37,10 @@ from shardweave.runtime.kernels import Kernels
 from shardweave.runtime.loaded import LoadedPlan
 from shardweave.runtime.measuring import Measurement, measure
 from shardweave.runtime.options import Options, free_memory
+from shardweave.runtime.paths import Path
+from shardweave.runtime.regions import CompiledRegion
 from shardweave.runtime.requests import request_for
+from shardweave.runtime.structure import structure_of
 from shardweave.runtime.tallies import entries_of_all
 from shardweave.state.sharding import Sharding
 
@@ -45,6 +49,7 @@ _ROUNDS = 3
 _WITNESSES = 4  # Timings come from the data ranks this near to the one with the most work.
 
 _Measured = dict[tuple[str, Part], Measurement]  # By level of recomputation and part.
+_Timing = tuple[tuple[str, Part], Measurement]
 
 
 class _Need(NamedTuple):
@@ -94,26 +99,59 @@ class Planner:
         return search.fits(plan, self.budget - _gradient_bytes(plan.workload.structure, plan))
 
     def _plan(self, calls: Sequence[Call], need: _Need) -> Plan:
-        structure = agreement.common_structure(self._mesh, (c.prepared.structure for c in calls))
-        call = max(calls, key=_size)
-        sizes = self._mesh.control.share(_OCCASION, _size(call))
-        leader = sizes.index(max(sizes))  # The rank with the most work speaks for all.
-        workload = self._estimate(structure, call, leader, self._resident(structure, calls, need))
+        path = self._covering_path(calls)
+        agreement.require_same_parameters(self._sharding, path)
+        structure = structure_of(path, self._sharding)
+        largest = {c.fingerprint.plan: c.within(path.segments) for c in sorted(calls, key=_size)}
+        leaders = self._leaders(largest)
+        led = [call for key, call in largest.items() if leaders[key] == self._mesh.control.index]
+        workload = self._estimate(structure, led, self._resident(structure, calls, need))
         request = request_for(
             structure, need.microbatches, self.budget, self._options, self._sharding, self.first
         )
         plan = self._choose(workload, request)
+        data = self._mesh.data
+        distances = (abs(data.index - leader % data.size) for leader in leaders.values())
+        is_witness = min(distances) < _WITNESSES
         measured: _Measured = {}
         for _ in range(_ROUNDS if structure.training else 0):
-            found = self._measure(call, plan, leader % self._mesh.data.size)
+            timings = self._measure(list(largest.values()), plan)
+            found = _worst_of_all(self._mesh, timings if is_witness else [])
             if found.keys() <= measured.keys():
                 break
             measured = found | measured
             corrected = replace(workload, costs=_corrected(workload.costs, measured))
             plan = self._choose(corrected, request)
         self._require_fit(plan, need)
-        self._verify(plan, call.prepared)
+        self._verify(plan, [call.prepared for call in largest.values()])
         return plan
+
+    def _covering_path(self, calls: Sequence[Call]) -> Path:
+        """One that every micro-batch of every rank can follow."""
+        ranks = agreement.paths_of_all(self._mesh, (call.prepared.path for call in calls))
+        segments = paths.covering_segments(ranks)
+        if self.first and all(self._fits_stages(path, self.first) for path in ranks):
+            segments = self.first.workload.structure.segments
+        ranks = {path.within(segments): rank for path, rank in ranks.items()}
+        agreement.require_same_collectives(ranks)
+        return paths.union(list(ranks))
+
+    def _fits_stages(self, path: Path, placed: Plan) -> bool:
+        """Whether a path just skips some of a pipeline's segments, and so can keep its schedule."""
+        segments = placed.workload.structure.segments
+        if self._mesh.layout.pipeline == 1 or paths.places_in(segments, path.segments) is None:
+            return False
+        owners = {parameter.name: parameter.owners for parameter in self._sharding.parameters}
+        return all(
+            placed.program.rank_of[use.part.segment] in owners[use.parameter]
+            for use in path.within(segments).uses
+        )
+
+    def _leaders(self, largest: Mapping[str, Call]) -> dict[str, int]:
+        """For each kind of graph, the rank with the most work speaks for all."""
+        shared = self._mesh.control.share(_OCCASION, {k: _size(c) for k, c in largest.items()})
+        keys = {key for sizes in shared for key in sizes}
+        return {k: max(range(len(shared)), key=lambda at: shared[at].get(k, -1)) for k in keys}
 
     def _resident(self, structure: Structure, calls: Sequence[Call], need: _Need) -> int:
         nbytes = sum(buffer.tensor.nbytes for buffer in self._sharding.buffers)
@@ -123,8 +161,8 @@ class Planner:
         nbytes += 2 * returned  # They are copied once, to be sent or joined.
         return nbytes + (_gradient_bytes(structure, self.first) if need.accumulates else 0)
 
-    def _estimate(self, structure: Structure, call: Call, leader: int, resident: int) -> Workload:
-        """With the leader's costs and resident bytes."""
+    def _estimate(self, structure: Structure, led: Sequence[Call], resident: int) -> Workload:
+        """With the leaders' costs and resident bytes. This rank is the leader of `led`."""
         options, control = self._options, self._mesh.control
         fixed = {
             segment: options.fixed_levels[name]
@@ -134,12 +172,13 @@ class Planner:
         levels = [*options.levels, *fixed.values()]
         if self._saved_plan is not None:
             levels += LEVELS
-        own = None
-        if control.index == leader:
-            costs = call.prepared.estimates(levels, self._machine.device, options.compiling)
-            own = {"costs": costs_to_data(costs), "resident": resident}
-        told = control.share(_OCCASION, own)[leader]
-        return Workload(structure, costs_from_data(told["costs"]), told["resident"], fixed)
+        device = self._machine.device
+        own = [
+            [resident, costs_to_data(call.prepared.estimates(levels, device, options.compiling))]
+            for call in led
+        ]
+        residents, costs = zip(*control.fold(_OCCASION, own, operator.add))
+        return Workload(structure, _costliest(map(costs_from_data, costs)), max(residents), fixed)
 
     @property
     def _saved_plan(self) -> Mapping[str, Any] | None:
@@ -165,26 +204,34 @@ class Planner:
         schedule, choices = saved.from_data(data, workload, machine.layout)
         return search.assemble(workload, machine, schedule, choices, request.owners)
 
-    def _measure(self, call: Call, plan: Plan, data_rank: int) -> _Measured:
+    def _measure(self, calls: Sequence[Call], plan: Plan) -> list[_Timing]:
         """Each rank measures what the plan gives it. That holds for all regions of equal work."""
-        mesh, levels, rank_of = self._mesh, plan.choices.levels, plan.program.rank_of
-        signatures, own = {}, {}
+        mesh, timings = self._mesh, []
         # All ranks finish compiling first, or a compiler would slow down another rank's timing.
         with mesh.control.together("compiling regions"):
-            for level in sorted(set(levels)):
-                for part, region in call.prepared.regions_at(level).items():
-                    if region.is_empty or region.collective:
-                        continue
-                    compiled = call.prepared.compiled(region)
-                    signature = signatures[level, part] = compiled.signature(call.sizes)
-                    is_here = rank_of[part.segment] == mesh.pipeline_rank
-                    if is_here and level == levels[part.segment] and signature not in own:
-                        own[signature] = compiled.compile(self._kernels)
+            compiled = [self._compile(call, plan) for call in calls]
         with mesh.control.together("timing regions"):
-            results = measure(own, call, self._kernels.compiling, mesh.hardware)
-        found = {key: results[name] for key, name in signatures.items() if name in results}
-        is_witness = abs(mesh.data.index - data_rank) < _WITNESSES
-        return _worst_of_all(mesh, found if is_witness else {})
+            for call, (signatures, own) in zip(calls, compiled):
+                found = measure(own, call, self._kernels.compiling, mesh.hardware)
+                timings += [(key, found[name]) for key, name in signatures.items() if name in found]
+        return timings
+
+    def _compile(
+        self, call: Call, plan: Plan
+    ) -> tuple[dict[tuple[str, Part], str], dict[str, CompiledRegion]]:
+        """The signature of every region, and one of this rank's regions for each that it has."""
+        levels, rank_of = plan.choices.levels, plan.program.rank_of
+        signatures, own = {}, {}
+        for level in sorted(set(levels)):
+            for part, region in call.prepared.regions_at(level).items():
+                if region.is_empty or region.collective:
+                    continue
+                compiled = call.prepared.compiled(region)
+                signature = signatures[level, part] = compiled.signature(call.sizes)
+                is_here = rank_of[part.segment] == self._mesh.pipeline_rank
+                if is_here and level == levels[part.segment] and signature not in own:
+                    own[signature] = compiled.compile(self._kernels)
+        return signatures, own
 
     def _require_fit(self, plan: Plan, need: _Need) -> None:
         try:
@@ -197,7 +244,7 @@ class Planner:
                 "zero_grad() first, or accumulate within one step(microbatches=[...])."
             ) from None
 
-    def _verify(self, plan: Plan, prepared: PreparedGraph) -> None:
+    def _verify(self, plan: Plan, graphs: Sequence[PreparedGraph]) -> None:
         program, structure = plan.program, plan.workload.structure
         if dump := Dump.open("plan"):
             dump.write("summary", plan)
@@ -214,8 +261,13 @@ class Planner:
             [(op.code, op.subject, microbatch) for op, microbatch in own] for own in program.ranks
         ]
         self._mesh.control.agree(_OCCASION, {"the plan": digest(listed)})
-        for buffer, rank in buffer_writers(prepared.regions(plan.choices.levels), program).items():
-            buffer.owner = rank
+        own: dict[str, int] = {}
+        with self._mesh.control.together(_OCCASION):
+            for prepared in graphs:
+                own |= buffer_writers(prepared.regions(plan.choices.levels), program)
+        writers = self._mesh.control.fold(_OCCASION, own, operator.or_)
+        for buffer in self._sharding.buffers:
+            buffer.owner = writers.get(buffer.name, buffer.owner)
 
 
 def _size(call: Call) -> int:
@@ -248,15 +300,30 @@ def _gradient_bytes(structure: Structure, placed: Plan | None) -> int:
     return max(by_rank.values(), default=0)
 
 
-def _worst_of_all(mesh: ParallelMesh, own: _Measured) -> _Measured:
+def _worst_of_all(mesh: ParallelMesh, own: Sequence[_Timing]) -> _Measured:
     """Over all ranks, since a step waits for its slowest."""
     worst: _Measured = {}
-    for rows in mesh.control.share(_OCCASION, list(own.items())):
+    for rows in mesh.control.share(_OCCASION, own):
         for (level, part), (seconds, peak_bytes) in rows:
             key = level, Part(*part)
             known = worst.get(key, Measurement(0.0, 0))
             worst[key] = Measurement(max(seconds, known.seconds), max(peak_bytes, known.peak_bytes))
     return worst
+
+
+def _costliest(candidates: Iterable[Costs]) -> Costs:
+    """For each segment, the costs of the graph that spends longest in it."""
+    merged: dict[str, dict[Part, Cost]] = defaultdict(dict)
+    longest: dict[int, float] = {}
+    for costs in candidates:
+        seconds: dict[int, float] = defaultdict(float)
+        for part, cost in next(iter(costs.values())).items():
+            seconds[part.segment] += cost.seconds
+        won = {segment for segment, own in seconds.items() if own > longest.get(segment, -1)}
+        longest.update((segment, seconds[segment]) for segment in won)
+        for level, table in costs.items():
+            merged[level].update((p, cost) for p, cost in table.items() if p.segment in won)
+    return dict(merged)
 
 
 def _corrected(costs: Costs, measured: Mapping[tuple[str, Part], Measurement]) -> Costs:

@@ -23,7 +23,7 @@ from shardweave.plan.plan import Plan
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import KINDS
 from shardweave.runtime import agreement, outputs, uncaptured
-from shardweave.runtime.agreement import Proposal
+from shardweave.runtime.agreement import Checksums, Proposal
 from shardweave.runtime.fallback import Fallback, Refusal
 from shardweave.runtime.freezing import TrainedFlags
 from shardweave.runtime.graphs import Call, Graphs
@@ -206,7 +206,7 @@ class Step:
         if loaded:
             self._compile(calls, loaded)
             while not all(call.graph_call.still_holds() for call in calls):
-                calls = self._graphs.resolve(*request)
+                calls = [call.within(loaded.segments) for call in self._graphs.resolve(*request)]
                 self._compile(calls, loaded)
         for captured in {call.graph_call.captured for call in calls}:
             captured.note_step(request.number)
@@ -272,9 +272,9 @@ class Step:
         # Graphs would be wasted until the other stages have heard.
         attempt = _Attempt() if toggled else self._capture(request)
         own = self._proposal(request, attempt, toggled)
-        checksum = self._checksum(request) if self._is_pipeline and not attempt.failure else 0
+        sums = self._checksums(request, attempt)
         occasion = agreement.occasion_of(request.training, request.target.predicts)
-        proposals = agreement.exchange(self._mesh, occasion, own, checksum, attempt.failure)
+        proposals = agreement.exchange(self._mesh, occasion, own, sums, attempt.failure)
         if any(proposal.toggled for proposal in proposals):
             self._trained.follow(proposal.toggled for proposal in proposals)
             return self._agree(request)
@@ -284,7 +284,8 @@ class Step:
             if request.training:
                 self._latest = None
             return _Agreed(None, (), is_uneven)
-        return _Agreed(self._planner.load(attempt.calls, proposals), attempt.calls, is_uneven)
+        loaded = self._planner.load(attempt.calls, proposals)
+        return _Agreed(loaded, [call.within(loaded.segments) for call in attempt.calls], is_uneven)
 
     def _capture(self, request: _Request) -> _Attempt:
         if refusal := self._fallback.lasting.get(request.purpose):
@@ -308,27 +309,33 @@ class Step:
         return Proposal(
             refusal=attempt.refusal,
             microbatches=len(request.microbatches),
-            paths=sorted({call.prepared.path for call in attempt.calls}),
-            keys=sorted({call.prepared.key for call in attempt.calls}),
+            collectives=sorted({call.fingerprint.collectives for call in attempt.calls}),
+            keys=sorted({call.fingerprint.plan for call in attempt.calls}),
             accumulates=adds_gradients and any(each is not None for each in gradients),
             toggled=toggled,
         )
 
-    def _checksum(self, request: _Request) -> int:
+    def _checksums(self, request: _Request, attempt: _Attempt) -> Checksums:
         """Stages that read different data would train on nonsense. A GPU is asked only at first."""
+        if not self._is_pipeline or attempt.failure:
+            return Checksums()
         is_step = request.number > 0  # An example batch need only have the right shapes.
         on_device = is_step and request.number <= 2
-        return agreement.batch_checksum(request.microbatches, is_step, on_device)
+        return Checksums(
+            agreement.batch_checksum(request.microbatches, is_step, on_device),
+            " ".join(call.fingerprint.path for call in attempt.calls),
+        )
 
     def _refusal(self, proposals: Sequence[Proposal]) -> Refusal | None:
         """Why all ranks must run this step eagerly, if they must."""
         for proposal in proposals:
             if proposal.refusal:
                 return proposal.refusal
-        # Paths that differ between ranks are an error instead, which planning names.
-        paths = proposals[0].paths
-        if len(paths) > 1 and not self._is_pipeline and all(p.paths == paths for p in proposals):
-            reason = "The micro-batches of a step take different paths through the model."
+        # Collectives that differ between ranks are an error instead, which planning names.
+        kinds = proposals[0].collectives
+        is_same_everywhere = all(proposal.collectives == kinds for proposal in proposals)
+        if len(kinds) > 1 and is_same_everywhere and not self._is_pipeline:
+            reason = "Only some micro-batches of a step look up rows of a large embedding."
             return Refusal(reason, is_lasting=False)
         return None
 

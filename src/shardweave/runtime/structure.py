@@ -1,105 +1,51 @@
-"""What the planner is told of a graph's shape: its parts, and the parameters that each uses."""
+"""What the planner is told of a path: its parts, and the groups of parameters that each uses."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from shardweave.ir import GradientTerm, Graph
-from shardweave.ir.recomputation import can_recompute
-from shardweave.ir.regions import Region, Regions
 from shardweave.plan import buckets
-from shardweave.plan.workload import CollectivePart, Dependency, ParamGroup, Part, Structure
+from shardweave.plan.workload import ParamGroup, Part, Structure
+from shardweave.runtime.paths import Path
 from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Sharding, Unit
 
-_Parts = dict[Parameter, set[Part]]
 
-
-class _Uses:
-    """The parts that use each parameter, by how they use it."""
-
-    def __init__(self, regions: Regions) -> None:
-        self.readers: _Parts = defaultdict(set)
-        self.writers: _Parts = defaultdict(set)
-        self.shard_readers: _Parts = defaultdict(set)
-        self.shard_writers: _Parts = defaultdict(set)
-        with_backward = {p.segment for p, r in regions.items() if p.kind != "F" and r.inputs}
-        for part, region in regions.items():
-            self._note(region)
-            if part.segment in with_backward:
-                self._note_recomputation(region)
-
-    def _note(self, region: Region) -> None:
-        for parameter in region.parameters():
-            self.readers[parameter].add(region.part)
-        for output in region.outputs:
-            if isinstance(output, GradientTerm):
-                self.writers[output.parameter].add(region.part)
-        if region.collective and (collective := region.collective.collective):
-            if collective.reads_shards_of:
-                self.shard_readers[collective.reads_shards_of].add(region.part)
-            if collective.trains:
-                self.shard_writers[collective.trains].add(region.part)
-
-    def _note_recomputation(self, region: Region) -> None:
-        """B counts as a reader of all that it could recompute, so any level needs the same gathers."""
-        for node in region.nodes:
-            if node.task.kind != "F" or can_recompute(node):
-                for parameter in node.parameters():
-                    self.readers[parameter].add(Part("B", region.part.segment))
-
-    def segments_of(self, parameter: Parameter) -> frozenset[int]:
-        kinds = (self.readers, self.writers, self.shard_readers, self.shard_writers)
-        return frozenset(part.segment for parts in kinds for part in parts[parameter])
-
-
-def structure_of(graph: Graph, regions: Regions, sharding: Sharding) -> Structure:
-    """`regions` are those without recomputation."""
-    uses, trained = _Uses(regions), graph.trained()
+def structure_of(path: Path, sharding: Sharding) -> Structure:
+    uses, segments = path.parts_by_use(), defaultdict(set)
+    for use in path.uses:
+        segments[use.parameter].add(use.part.segment)
     groups = []
     for unit in sharding.units:
         alike = defaultdict(list)
         for parameter in unit.parameters:
-            alike[uses.segments_of(parameter), parameter.owners].append(parameter)
-        groups += [_group(unit, members, uses, trained) for members in alike.values()]
+            alike[frozenset(segments[parameter.name]), parameter.owners].append(parameter)
+        groups += [_group(unit, members, uses) for members in alike.values()]
     groups.sort(key=lambda group: min((part.segment for part in group.users), default=0))
-    dependencies = {
-        Dependency(edge.producer, part) for part, region in regions.items() for edge in region.edges
-    }
-    collectives = [
-        CollectivePart(part, collective.name, collective.axis, collective.purpose)
-        for part, region in regions.items()
-        if region.collective and (collective := region.collective.collective)
-    ]
-    return Structure(
-        tuple(graph.segments),
-        tuple(groups),
-        tuple(sorted(dependencies)),
-        tuple(collectives),
-        graph.training,
-    )
+    dependencies = tuple(sorted(path.dependencies))
+    return Structure(path.segments, tuple(groups), dependencies, path.collectives, path.training)
 
 
 def _group(
-    unit: Unit, members: Sequence[Parameter], uses: _Uses, trained: set[Parameter]
+    unit: Unit, members: Sequence[Parameter], uses: Mapping[tuple[str, str], set[Part]]
 ) -> ParamGroup:
-    def parts(by_parameter: _Parts) -> tuple[Part, ...]:
-        return tuple(sorted({part for member in members for part in by_parameter[member]}))
+    def parts(how: str) -> tuple[Part, ...]:
+        return tuple(sorted({part for member in members for part in uses[member.name, how]}))
 
-    read = [member for member in members if uses.readers[member]]
-    written = [member for member in members if uses.writers[member]]
-    early = [p for p in written if any(part.kind == "B" for part in uses.writers[p])]
-    with_gradient = [member for member in members if member in trained]
+    read = [p for p in members if uses[p.name, "readers"]]
+    written = [p for p in members if uses[p.name, "writers"]]
+    early = [p for p in written if any(part.kind == "B" for part in uses[p.name, "writers"])]
+    with_gradient = [p for p in members if p in written or uses[p.name, "shard_writers"]]
     return ParamGroup(
         name=unit.name,
         parameters=tuple(member.name for member in members),
         trained=tuple(member.name for member in with_gradient),
-        readers=parts(uses.readers),
-        writers=parts(uses.writers),
-        shard_readers=parts(uses.shard_readers),
-        shard_writers=parts(uses.shard_writers),
+        readers=parts("readers"),
+        writers=parts("writers"),
+        shard_readers=parts("shard_readers"),
+        shard_writers=parts("shard_writers"),
         keep=None if unit.reshard is None else not unit.reshard,
         stored_bytes=_stored_bytes(members),
         trained_bytes=_stored_bytes(with_gradient),
