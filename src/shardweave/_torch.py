@@ -355,6 +355,10 @@ def is_in_functional_call() -> bool:
     return is_called_from(stateless._functional_call)
 
 
+def is_converting_module() -> bool:
+    return is_called_from(torch.nn.Module._apply)
+
+
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
@@ -395,6 +399,21 @@ def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def named_arguments(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    return {**dict(zip((argument.name for argument in op._schema.arguments), args)), **kwargs}
+
+
+def edited_by(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    named = named_arguments(op, args, kwargs)
+    written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    if named.get("training") and "backward" not in op._schema.name:  # Batch norm declares neither.
+        written += ["running_mean", "running_var"]
+    edited = pytree.tree_leaves([named.get(name) for name in written]) if written else []
+    return [each for each in edited if isinstance(each, torch.Tensor)]
 
 
 # Autograd
@@ -503,6 +522,7 @@ DATA_DEPENDENT = (
     fake_tensor.DynamicOutputShapeException,
 )
 UNTRACEABLE = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+CTC_LOSS = torch.ops.aten._ctc_loss.Tensor, torch.ops.aten._ctc_loss_backward.Tensor
 CUDNN_RNN = torch.ops.aten._cudnn_rnn.default
 
 
@@ -574,7 +594,7 @@ def expression(value: Any) -> Any:
     return value.node.expr
 
 
-def original_symbol(size: torch.SymInt) -> Any:
+def original_symbol(size: Any) -> Any:
     """As `expression`, but without the replacements that torch has deduced since."""
     return size.node._expr
 

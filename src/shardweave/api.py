@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardweave.capture import batches
-from shardweave.capture.tracing import CaptureTarget
+from shardweave.capture.example import CaptureTarget
 from shardweave.eager import modules
 from shardweave.eager.dropin import shard_in_place
 from shardweave.errors import UsageError
@@ -105,7 +105,8 @@ def parallelize(
     tokens = max(parallel_mesh.control.share(occasion, max(indices, default=0)))
     modules.install(sharding)
     try:
-        target = CaptureTarget(sharding, loss_fn, options.boundaries(sharding))
+        needs_graph = parallel_mesh.layout.pipeline > 1 or bool(options.budget)
+        target = CaptureTarget(sharding, loss_fn, options.boundaries(sharding), needs_graph)
         step = Step(target, Context(parallel_mesh, tokens), options, example)
         materialize(sharding, weights)
     except BaseException:

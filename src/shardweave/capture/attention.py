@@ -52,10 +52,10 @@ class PlainAttention(TorchFunctionMode):
     This cannot be a pass: torch picks the kernel, and its backward, from the call that it sees.
     """
 
-    def __init__(self, recorder: Recorder, hardware: Device, ones: Set[int]) -> None:
-        """`ones` are the positions of the batch's tensors that are known to be all ones."""
+    def __init__(self, recorder: Recorder, hardware: Device, ones: Set[int], own: int) -> None:
+        """The first `own` inputs are the batch's, and those at `ones` are known to be all ones."""
         super().__init__()
-        self._recorder, self._hardware, self._ones = recorder, hardware, ones
+        self._recorder, self._hardware, self._ones, self._own = recorder, hardware, ones, own
         self.assumptions = Assumptions()
         self._patterns: dict[str, masks.Pattern | None] = {}
         self._repeats: dict[int, _Repeat] = {}
@@ -95,7 +95,7 @@ class PlainAttention(TorchFunctionMode):
             return None
         ref = self._recorder.ref(mask)
         nodes = ir.ancestry([ref.value])
-        if any(node.once or node.operator.namespace != "aten" for node in nodes):
+        if any(node.once or node.opaque or node.operator.namespace != "aten" for node in nodes):
             return None
         listing = Listing(nodes, [ref], ())
         variables = [value for value in listing.inputs if not value.is_literal]
@@ -123,7 +123,7 @@ class PlainAttention(TorchFunctionMode):
         source = value.source
         return (
             isinstance(source, GraphInput)
-            and source.position not in self._recorder.state_positions
+            and source.position < self._own
             and not value.meta.dtype.is_floating_point
         )
 

@@ -1,10 +1,12 @@
 """Compares two traces of one step, to catch a change that the guards cannot see."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardweave.capture.evaluation import ValueGuard
 from shardweave.ir import (
     GradientTerm,
     Graph,
@@ -28,7 +30,7 @@ class Outline(NamedTuple):
     constants: list[Tensor]
 
     @classmethod
-    def of(cls, graph: Graph) -> "Outline":
+    def of(cls, graph: Graph, guards: Sequence[ValueGuard]) -> "Outline":
         listing = Listing(graph.nodes, [ref for o in graph.outputs for ref in o.operands], ())
         nodes = iter(graph.nodes)
         upcoming, origins = next(nodes, None), []
@@ -37,6 +39,7 @@ class Outline(NamedTuple):
             if upcoming and statement.op is upcoming.op:
                 upcoming = next(nodes, None)
         ends = [listing.key, *map(_source_name, listing.inputs), *map(_destination, graph.outputs)]
+        ends += map(_outline_of_guard, guards)
         constants = [v.source for v in listing.inputs if isinstance(v.source, Tensor)]
         return cls(list(map(repr, listing.steps)), origins, repr(ends), constants)
 
@@ -51,6 +54,11 @@ class Outline(NamedTuple):
         if not all(map(_is_same, self.constants, other.constants)):
             return "the values of a tensor that it makes or finds"
         return None
+
+
+def _outline_of_guard(guard: ValueGuard) -> str:
+    listing = Listing(guard.feeding, list(guard.node.refs()), ())
+    return repr((listing.key, guard.node.op, guard.answer))
 
 
 def _source_name(value: Value) -> str:

@@ -10,14 +10,17 @@ from torch import Tensor
 from shardweave import _torch
 from shardweave.capture import audit, masks
 from shardweave.capture.attention import Assumptions
+from shardweave.capture.evaluation import Evaluator
+from shardweave.capture.example import Example, InputDim
 from shardweave.capture.stashes import Stash
-from shardweave.capture.tracing import Example, InputDim
-from shardweave.ir import SYMBOLIC, Graph
+from shardweave.capture.values import Found
+from shardweave.ir import SYMBOLIC, Graph, GraphInput, Value
+from shardweave.state.sharding import Buffer
 
 if TYPE_CHECKING:
     import sympy
 
-Shapes = tuple[tuple[int, ...], ...]  # Of a micro-batch's own inputs.
+Shapes = tuple[tuple[int, ...], ...]  # Of a micro-batch's own inputs, then of those from guards.
 
 
 class Sizes:
@@ -35,6 +38,10 @@ class Sizes:
             else:
                 self._known[expression] = float(value) if value.is_number else bool(value)
         return self._known[expression]
+
+    def as_recorded(self, size: Any) -> Any:
+        """By the symbols that existed when the number was made, which is all that a guard knows."""
+        return self.of(_torch.original_symbol(size)) if isinstance(size, SYMBOLIC) else size
 
     def __call__(self, size: Any) -> Any:
         return self.of(_torch.expression(size)) if isinstance(size, SYMBOLIC) else size
@@ -61,11 +68,19 @@ class ReadOptimizer(NamedTuple):
         return self.of(self.optimizer).settings != self.settings
 
 
+class Attempt(NamedTuple):
+    """What a capture was asked for. A second graph for the same shows that the first was narrow."""
+
+    varying: dict[InputDim, str]
+    ones: set[int] | None
+
+
 @dataclass
 class AuditTrail:
     """What is needed to trace a graph again and compare, and when that was last done."""
 
-    example: Example  # With no values in it.
+    example: Example  # With no values in it but those that were read.
+    attempt: Attempt
     outline: audit.Outline
     traced_at: int  # The step at which a trace last gave this graph.
     steps: int = 0  # That it has served.
@@ -78,31 +93,59 @@ class AuditTrail:
 
 @dataclass(eq=False)
 class CapturedGraph:
-    """It may run a micro-batch only if the guards give its `facts`, and it `suits` the tensors."""
+    """It may run a micro-batch only if the guards give its `facts`, and it can `bind` the tensors."""
 
     graph: Graph  # After the passes.
     form: Any  # Of its outputs.
-    symbols: dict[str, torch.SymInt]
+    values: Found
     facts: list[Any]
-    shapes: Shapes  # As traced.
+    shapes: Shapes  # Of its own inputs, as traced.
     assumptions: Assumptions
     optimizers: list[ReadOptimizer]
     stashes: list[Stash]
     trail: AuditTrail
     _solved: dict[tuple[Shapes, int], Sizes | None] = field(default_factory=dict)
 
-    def suits(self, shapes: Shapes, passed: Sequence[Tensor]) -> bool:
-        """`passed` are the micro-batch's tensors where the user left them, by position."""
+    def bind(
+        self, shapes: Shapes, passed: Sequence[Tensor], inputs: list[Tensor]
+    ) -> "GraphCall | None":
+        """None unless the graph holds. `passed` are the batch's tensors where the user left them."""
         if any(optimizer.has_changed() for optimizer in self.optimizers):
-            return False
+            return None
         if any(is_all_ones(passed[at]) != was for at, was in self.assumptions.ones.items()):
-            return False
-        return self.sizes(shapes) is not None
+            return None
+        if (sizes := self.sizes(shapes)) is None:
+            return None
+        call = GraphCall(self, shapes, sizes, inputs)
+        return self._through_guards(call) if self.values.guards else call
+
+    def _through_guards(self, call: "GraphCall") -> "GraphCall | None":
+        """In order, since a later guard's operators may be valid only if the earlier ones hold."""
+
+        def outside(value: Value) -> Tensor:
+            source = value.source
+            if isinstance(source, GraphInput):
+                return call.inputs[source.position]
+            assert isinstance(source, Buffer | Tensor)
+            return (source.tensor if isinstance(source, Buffer) else source).to(value.meta.device)
+
+        evaluator = Evaluator(outside, lambda size: call.sizes.as_recorded(size))
+        for guard in self.values.guards:
+            result = guard.result(evaluator)
+            if guard.answer is not None:
+                if result != guard.answer:
+                    return None
+                continue
+            shapes = (*call.shapes, *(tuple(tensor.shape) for tensor in result))
+            if (sizes := self.sizes(shapes)) is None:
+                return None
+            call = GraphCall(self, shapes, sizes, [*call.inputs, *result])
+        return call
 
     def sizes(self, shapes: Shapes) -> Sizes | None:
-        """None if the graph does not hold for tensors of these shapes."""
+        """None if the graph does not hold for tensors of these shapes, which may be the first few."""
         # Compiling may add conditions, after which earlier answers no longer count.
-        conditions = _torch.size_conditions(self.graph.mode) if self.symbols else []
+        conditions = _torch.size_conditions(self.graph.mode) if self.values.symbols else []
         key = shapes, len(conditions)
         if key not in self._solved:
             self._solved[key] = self._solve(shapes, conditions)
@@ -117,9 +160,10 @@ class CapturedGraph:
 
     def _solve(self, shapes: Shapes, conditions: "Sequence[sympy.Expr]") -> Sizes | None:
         values: dict[str, int] = {}
-        for position, (shape, traced) in enumerate(zip(shapes, self.shapes)):
+        traced_shapes = (*self.shapes, *self.values.derived)
+        for position, (shape, traced) in enumerate(zip(shapes, traced_shapes)):
             for dim, size in enumerate(shape):
-                name = self.trail.example.varying.get(InputDim(position, dim))
+                name = self.values.varying.get(InputDim(position, dim))
                 expected = values.setdefault(name, max(size, 2)) if name else traced[dim]
                 if size != expected:
                     return None
@@ -127,11 +171,13 @@ class CapturedGraph:
             return Sizes({})
         import sympy
 
-        sizes = Sizes(
-            {_torch.original_symbol(self.symbols[n]): sympy.Integer(v) for n, v in values.items()}
-        )
-        if not all(map(sizes.of, conditions)):
+        symbols = self.values.symbols
+        bound = {_torch.original_symbol(symbols[n]): sympy.Integer(v) for n, v in values.items()}
+        sizes = Sizes(bound)
+        if not all(sizes.of(each) for each in conditions if each.free_symbols <= bound.keys()):
             return None
+        if len(shapes) < len(traced_shapes):
+            return sizes
         dropped = self.assumptions.dropped.values()
         return sizes if all(masks.pattern_of(ref, sizes) is was for ref, was in dropped) else None
 

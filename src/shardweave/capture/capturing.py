@@ -2,17 +2,19 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch.utils.checkpoint import CheckpointError
 
 from shardweave import _torch
-from shardweave.capture import audit, memos, stashes
+from shardweave.capture import audit, discovery, memos, stashes
+from shardweave.capture.example import CaptureTarget, Example
 from shardweave.capture.failures import ChangesState, FirstCall
 from shardweave.capture.guards import Snapshot, first_change
 from shardweave.capture.journal import Journal
-from shardweave.capture.tracing import CaptureTarget, Example, Trace, trace
+from shardweave.capture.tracing import Trace, trace
 from shardweave.errors import CaptureError
 
 
@@ -28,12 +30,11 @@ class Captured(NamedTuple):
 def capture(target: CaptureTarget, example: Example) -> Captured:
     with _undone(target) as (journal, before):
         try:
-            first = trace(target, example, journal)
+            first, example = discovery.trace(target, example, journal)
         except CheckpointError:
             # A nested backward recomputes out of our sight, and so with the masks that were dropped.
             journal.undo()
-            example = example._replace(ones=None)
-            first = trace(target, example, journal)
+            first, example = discovery.trace(target, replace(example, ones=None), journal)
         if journal.has_drawn:
             raise target.refusal(CaptureError, "it draws from Python's or NumPy's random numbers")
         after = target.snapshot()
@@ -91,7 +92,7 @@ def _refuse_lasting_effects(
     is_alike = not any(map(first.depends_on_the_step, again.leftovers))
     if is_alike and audit.varying_part(first.graph) != audit.varying_part(again.graph):
         # A cached mask is no longer seen to be causal, so compare with attention as it is written.
-        as_written = example._replace(ones=None)
+        as_written = replace(example, ones=None)
         later = trace(target, as_written, journal)
         journal.undo()
         earlier = trace(target, as_written, journal)

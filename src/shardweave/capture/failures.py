@@ -36,6 +36,10 @@ class FirstCall(ChangesState):
     """The step sets something up. Once it has run for real, it may be captured."""
 
 
+class Unsettled(CaptureError):
+    """This batch would need yet another graph. Later ones may fit those that exist."""
+
+
 class Fatal(CaptureError):
     """Running eagerly would not help."""
 
@@ -75,7 +79,9 @@ def explained(
         first_line = next(iter(str(error).strip().splitlines()), "")
         reason = f"it needs real tensors ({type(error).__name__}: {first_line})"
         return located(CaptureError, reason, loss_fn, frames)
-    return _fatal(error, f"The step raised {type(error).__name__} at {user_line(frames)}: {error}")
+    return fatal(
+        type(error), f"The step raised {type(error).__name__} at {user_line(frames)}: {error}"
+    )
 
 
 def _is_caused_by_tracing(error: Exception, frames: Sequence[traceback.FrameSummary]) -> bool:
@@ -91,10 +97,10 @@ def _is_caused_by_tracing(error: Exception, frames: Sequence[traceback.FrameSumm
     return is_inside and not is_bad_argument and not is_lookup
 
 
-def _fatal(error: Exception, text: str) -> Exception:
-    """A `Fatal` that is also of the class of `error`, or else of its nearest built-in base."""
-    builtin = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-    for base in (type(error), builtin):
+def fatal(kind: type[Exception], text: str) -> Exception:
+    """A `Fatal` that is also of the class `kind`, or else of its nearest built-in base."""
+    builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    for base in (kind, builtin):
         try:
             combined = _fatal_subclass(base)
             return combined.__new__(combined, text)  # Its `__init__` may want other arguments.

@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardweave.capture import audit, batches, capturing, failures, guards
+from shardweave.capture import audit, batches, capturing, discovery, failures, guards
 from shardweave.capture.batches import Microbatch
 from shardweave.capture.captured import (
+    Attempt,
     AuditTrail,
     CapturedGraph,
     GraphCall,
@@ -17,8 +19,9 @@ from shardweave.capture.captured import (
     Shapes,
     is_all_ones,
 )
+from shardweave.capture.example import CaptureTarget, Example, InputDim
 from shardweave.capture.guards import Snapshot
-from shardweave.capture.tracing import CaptureTarget, Example, InputDim
+from shardweave.capture.obstacles import Findings
 from shardweave.errors import CaptureError, ShardweaveWarning
 from shardweave.ir import Graph
 from shardweave.state.tensors.operands import plain
@@ -26,6 +29,9 @@ from shardweave.state.tensors.operands import plain
 # After this many captures the step is clearly not settling: say so, and stop compiling.
 MOST_COMPILED = 12
 _MOST_KEPT = 32
+# After this many graphs that were meant to be general, a batch that fits none runs eagerly.
+_MOST_ATTEMPTS = 3
+_FIRST_RETRY = 64  # Such batches, after which one is captured again. Then it is twice as many.
 
 
 class _Query(NamedTuple):
@@ -40,6 +46,9 @@ class _Query(NamedTuple):
     training: bool
     step: int
 
+    def bound_to(self, captured: CapturedGraph) -> GraphCall | None:
+        return captured.bind(self.shapes, self.passed, list(map(plain, self.inputs)))
+
 
 class GraphCache:
     """Owns the graphs of one model. None is handed out unless its guards hold."""
@@ -50,6 +59,8 @@ class GraphCache:
         self.captures = 0
         self.graphs: list[CapturedGraph] = []  # The most recently used first.
         self._surprises = 0  # Audits that have found a change before it did harm.
+        self._misses = 0
+        self._unfit: dict[str, str] = {}
 
     def resolve(
         self,
@@ -83,33 +94,42 @@ class GraphCache:
             query = _Query(
                 target, data, passed, inputs, shapes, common + rest.facts, training, step
             )
-            captured = self._graph_for(query)
-            sizes = captured.sizes(shapes)
-            assert sizes is not None
-            calls.append(GraphCall(captured, shapes, sizes, list(map(plain, inputs))))
+            calls.append(self._call_for(query))
         return calls
 
-    def _graph_for(self, query: _Query) -> CapturedGraph:
+    def rule_out(self, modules: Sequence[str], reason: str) -> None:
+        """These must not run as eager regions again."""
+        self._unfit |= dict.fromkeys(modules, reason)
+        self.graphs = [each for each in self.graphs if each.graph.eager.keys().isdisjoint(modules)]
+
+    def _call_for(self, query: _Query) -> GraphCall:
         family = [each for each in self.graphs if each.facts == query.facts]
-        found = next((each for each in family if each.suits(query.shapes, query.passed)), None)
-        if found:
+        call = next(filter(None, map(query.bound_to, family)), None)
+        if call:
+            found = call.captured
             self.graphs.remove(found)
             if found.trail.is_due(query.step) and not self._passes_audit(found.trail, query):
                 family.remove(found)
-                found = None
-        found = found or self._capture(query, family)
-        self.graphs = [found, *self.graphs[: _MOST_KEPT - 1]]
-        return found
+                call = None
+        call = call or query.bound_to(self._capture(query, family))
+        if call is None:  # A NaN equals nothing, not even what was traced.
+            raise query.target.refusal(
+                CaptureError, "it reads a value that differs at each reading"
+            )
+        self.graphs = [call.captured, *self.graphs[: _MOST_KEPT - 1]]
+        return call
 
     def _passes_audit(self, trail: AuditTrail, query: _Query) -> bool:
         """Trace again and compare. False asks for a new capture; if steps were wrong, it raises."""
         hollow = trail.example.inputs
-        example = trail.example._replace(
-            data=query.data, inputs=[*hollow, *query.inputs[len(hollow) :]]
+        example = replace(
+            trail.example, data=query.data, inputs=[*hollow, *query.inputs[len(hollow) :]]
         )
         try:
-            again = audit.Outline.of(capturing.retrace(query.target, example).graph)
-            difference = trail.outline.difference(again)
+            again = capturing.retrace(query.target, example)
+            difference = trail.outline.difference(
+                audit.Outline.of(again.graph, again.values.guards)
+            )
         except failures.Fatal:
             raise
         except CaptureError:
@@ -136,6 +156,14 @@ class GraphCache:
 
     def _capture(self, query: _Query, family: Sequence[CapturedGraph]) -> CapturedGraph:
         """`family` are the graphs that differ from the one wanted only in their tensors."""
+        ones = None
+        if not self._is_imagined:
+            ones = {at for at, tensor in enumerate(query.passed) if is_all_ones(tensor)}
+        varying = _varying_sizes(query.shapes, [each.shapes for each in family])
+        attempt = Attempt(varying, ones)
+        earlier = sum(each.trail.attempt == attempt for each in family)
+        if earlier >= _MOST_ATTEMPTS and not query.target.needs_graph:
+            self._refuse_unless_due(query)
         self.captures += 1
         if self.captures == MOST_COMPILED:
             cause = "a shape or an optimizer's setting"
@@ -147,29 +175,50 @@ class GraphCache:
                 ShardweaveWarning,
                 stacklevel=1,
             )
-        if varying := _varying_sizes(query.shapes, [each.shapes for each in family]):
+        # What was found of sizes holds only for a graph that keeps them free.
+        latest = next(
+            (g.trail.example for g in family if not g.trail.example.keeps_sizes_free), None
+        )
+        findings = latest.findings if latest else Findings()
+        for module, reason in self._unfit.items():
+            findings = discovery.ruling_out(findings, module, reason)
+        fixed = Example(
+            query.data, query.inputs, query.training, ones, not self._is_imagined, findings=findings
+        )
+        general = []
+        if varying or any(each.values.derived for each in family):
+            general.append(replace(fixed, varying=varying, is_symbolic=True))
+        if varying and earlier:
+            general.insert(0, replace(general[0], keeps_sizes_free=True))
+        for example in general:
             try:
-                return self._capture_with(query, varying)
+                return self._capture_with(query, example, attempt)
             except (CaptureError, RuntimeError, TypeError, NotImplementedError):
                 pass  # Not all code takes symbolic sizes. A fault of its own shows again below.
-        return self._capture_with(query, {})
+        return self._capture_with(query, fixed, attempt)
 
-    def _capture_with(self, query: _Query, varying: dict[InputDim, str]) -> CapturedGraph:
-        ones = None
-        if not self._is_imagined:
-            ones = {at for at, tensor in enumerate(query.passed) if is_all_ones(tensor)}
-        example = Example(query.data, query.inputs, query.training, varying, ones)
+    def _refuse_unless_due(self, query: _Query) -> None:
+        """Ever rarer captures cost little, and in time cover any batches that do come back."""
+        self._misses += 1
+        if self._misses < _FIRST_RETRY or self._misses.bit_count() > 1:
+            reason = "its graph depends on sizes or values that keep changing"
+            raise query.target.refusal(failures.Unsettled, reason)
+
+    def _capture_with(self, query: _Query, example: Example, attempt: Attempt) -> CapturedGraph:
         trace, example, optimizers, stashes = capturing.capture(query.target, example)
         own = query.inputs[: len(query.shapes)]
         hollow = [tensor.new_empty(()).expand(tensor.shape) for tensor in own]
         trail = AuditTrail(
-            example._replace(data=None, inputs=hollow), audit.Outline.of(trace.graph), query.step
+            replace(example, data=None, inputs=hollow, known=trace.values.known),
+            attempt,
+            audit.Outline.of(trace.graph, trace.values.guards),
+            query.step,
         )
         self._run_passes(trace.graph)
         return CapturedGraph(
             graph=trace.graph,
             form=trace.form,
-            symbols=trace.symbols,
+            values=trace.values,
             facts=query.facts,
             shapes=query.shapes,
             assumptions=trace.assumptions,

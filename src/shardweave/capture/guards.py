@@ -42,11 +42,13 @@ class Snapshot:
         authors: Authorship,
         sharding: Sharding | None = None,
         journal: Journal | None = None,
+        leaving_out: Iterable[object] = (),
     ) -> None:
         self.facts: list[object] = []  # Pairs, flat: a name, then what was found under it.
         self.tensors: list[Tensor] = []
         self._authors, self._sharding, self._journal = authors, sharding, journal
-        self._seen: dict[int, int] = {}  # By `id`, the order in which objects were first met.
+        # By `id`, the order in which objects were first met.
+        self._seen: dict[int, int] = dict.fromkeys(map(id, leaving_out), -1)
         self._alive: list[object] = []  # Those objects, so that no `id` is used twice.
         self._buffers = {id(buffer.tensor) for buffer in sharding.buffers} if sharding else set()
         self._queue: list[Child] = list(roots.items())
@@ -181,6 +183,12 @@ class Snapshot:
         if self._journal:
             self._journal.note_globals(function, scopes, names.all)
         return found
+
+    def settings(self) -> list[tuple[object, object]]:
+        """The facts about numbers and text, which storing a tensor somewhere does not change."""
+        pairs = zip(self.facts[::2], self.facts[1::2])
+        plain = ((name, fact) for name, fact in pairs if isinstance(fact, int | str))
+        return [(name, fact) for name, fact in plain if not str(fact).startswith("(torch.Size")]
 
     def same_tensors(self, other: "Snapshot") -> bool:
         return list(map(id, self.tensors)) == list(map(id, other.tensors))

@@ -29,12 +29,13 @@ class Injections:
         self, seed: Value, weight: Tensor, ref: Callable[[Tensor], Ref], run: Callable[..., Tensor]
     ) -> None:
         """`run(op, *args)` records an operator."""
-        self._weight, self._ref, self._run = weight, ref, run
+        self.weight, self._ref, self._run = weight, ref, run
         self._weighted, self._zeros = {seed}, set[Value]()
         self.limits_gradients = False  # Whether backward does what depends on the seed's scale.
 
     def follow(self, node: Node) -> None:
-        name, values = _name(node.operator), [ref.value for ref in node.refs()]
+        name = "" if node.opaque else _name(node.operator)
+        values = [ref.value for ref in node.refs()]
         if name in _ZEROS:
             self._zeros.update(node.results())
         elif name.startswith("new_") or name.endswith("_like"):  # It reads only a shape.
@@ -42,6 +43,9 @@ class Injections:
         elif not self._weighted.isdisjoint(values):
             self._weighted.update(node.results())
             self.limits_gradients |= name in _LIMITS
+
+    def is_gradient(self, value: Value) -> bool:
+        return value in self._weighted
 
     def _is_weighted(self, item: object) -> bool:
         return isinstance(item, Tensor) and self._ref(item).value in self._weighted
@@ -55,9 +59,7 @@ class Injections:
     def weighted(self, gradient: Tensor, in_place: bool = False) -> Tensor:
         if not self._is_injected(gradient):
             return gradient
-        result = self._run(
-            aten.mul_.Tensor if in_place else aten.mul.Tensor, gradient, self._weight
-        )
+        result = self._run(aten.mul_.Tensor if in_place else aten.mul.Tensor, gradient, self.weight)
         self._weighted.add(self._ref(result).value)
         return result
 

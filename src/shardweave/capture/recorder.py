@@ -3,12 +3,13 @@
 `make_fx` with functionalisation would do the first half, several times slower.
 """
 
+import contextlib
 import itertools
 import traceback
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,19 @@ from shardweave.capture.draws import Draws
 from shardweave.capture.injection import Injections
 from shardweave.capture.origins import Origins
 from shardweave.errors import CaptureError, UsageError, user_line
-from shardweave.ir import GraphInput, Node, Ref, Source, TensorMeta, Value, View, aten, chained
+from shardweave.ir import (
+    GraphInput,
+    Node,
+    Opaque,
+    Origin,
+    Ref,
+    Source,
+    TensorMeta,
+    Value,
+    View,
+    aten,
+    chained,
+)
 from shardweave.ir.nodes import Edit
 from shardweave.plan.workload import Task
 from shardweave.state import optimizers
@@ -32,6 +45,7 @@ _NORMS = (
     aten.native_group_norm.default,
     aten.native_batch_norm.default,
 )
+_NEEDS_VALUES = object()
 _FUSED_RNNS = {aten.mkldnn_rnn_layer.default: "mkldnn", _torch.CUDNN_RNN: "cudnn"}
 
 
@@ -48,6 +62,14 @@ def _tensors(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
+class Oracle(Protocol):
+    """Knows what fake tensors do not. `values.Values` documents it."""
+
+    def before(self, node: Node) -> None: ...
+
+    def answer(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
+
 class Recorder(_torch.TorchDispatchMode):
     """Owns the nodes of one trace, and knows which value and views each fake tensor stands for.
 
@@ -55,6 +77,7 @@ class Recorder(_torch.TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+    values: Oracle  # It needs the recorder, so it is set afterwards.
 
     def __init__(
         self,
@@ -73,7 +96,8 @@ class Recorder(_torch.TorchDispatchMode):
         self.state_positions = set(state.values())
         self.nodes: list[Node] = []
         self.segments = ["(start)"]
-        self.backward = False
+        self.backward = self.is_paused = False
+        self.device = sharding.mesh.device
         self.inputs: list[Cell] = []
         self.unread: list[Ref] = []  # Masks that attention did without.
         self.leftovers: list[Tensor] = []  # Those it has read of an earlier trace's tensors.
@@ -86,11 +110,11 @@ class Recorder(_torch.TorchDispatchMode):
         self._cells: dict[int, Cell] = {}
         self._known: dict[int, tuple[Tensor, Cell, tuple[View, ...]]] = {}
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
-        self._draws: dict[tuple[_torch.OpOverload, int], Node] = {}
+        self._draws: dict[tuple[object, int], Node] = {}
 
     def cut(self, name: str) -> None:
         """Begin a segment, or rename the current one if it is still empty."""
-        if self.backward:
+        if self.backward or self.is_paused:
             return
         if self.nodes and self.nodes[-1].task.segment == self._segment:
             self._segment += 1
@@ -102,13 +126,37 @@ class Recorder(_torch.TorchDispatchMode):
         """Returns the gradient to start from."""
         self.backward = True
         seed = torch.ones_like(total)
-        self.injections = Injections(self.ref(seed).value, weight, self.ref, self._run)
+        self.injections = Injections(self.ref(seed).value, weight, self.ref, self.run)
         return seed
 
-    def _run(self, op: _torch.OpOverload, *args: Any) -> Any:
+    def run(self, op: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Record an operator, whether or not this mode is in the middle of another."""
         with _torch.without_dispatch_modes(), self.mode:
-            return self._record(op, args, {})
+            return self._record(op, args, kwargs)
+
+    def run_opaque(
+        self, op: Opaque, args: Sequence[Any], metas: Sequence[TensorMeta], is_random: bool = False
+    ) -> list[Tensor]:
+        """Record a node whose results are as `metas` say."""
+        with _torch.without_dispatch_modes(), self.mode:
+            node = Node(op, tuple(map(self._refs, args)), {}, Task("F", 0), self._origin())
+            results = [meta.empty() for meta in metas]
+            node.once = is_random
+            self._add(node, results, [True] * len(results), [], is_random)
+        return results
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """A block in which operators run for real, and nothing is recorded."""
+        was_paused, self.is_paused = self.is_paused, True
+        try:
+            with _torch.without_dispatch_modes():
+                yield
+        finally:
+            self.is_paused = was_paused
+
+    def _origin(self) -> Origin:
+        return self._origins.of_backward() if self.backward else self._origins.of_forward()
 
     def stack_of(self, error: Exception) -> Sequence[traceback.FrameSummary]:
         """Of the operator that raised `error`, if one did."""
@@ -177,7 +225,7 @@ class Recorder(_torch.TorchDispatchMode):
     def output(self, tensor: Tensor) -> tuple[tuple[Ref], Task]:
         """The operands and the task of an output that hands over a tensor where it is made."""
         if self.ref(tensor).value.node is None:  # What leaves a step must own its memory.
-            tensor = self._run(aten.clone.default, self._fake(tensor))
+            tensor = self.run(aten.clone.default, self._fake(tensor))
         ref = self.ref(tensor)
         assert ref.value.node is not None
         return (ref,), ref.value.node.task
@@ -223,18 +271,24 @@ class Recorder(_torch.TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             return self._view_in_place(op, args, kwargs)
         schema = _torch.schema(op)
-        named = {**dict(zip((a.name for a in schema.arguments), args)), **kwargs}
+        named = _torch.named_arguments(op, args, kwargs)
         if named.get("generator") is not None:
             raise CaptureError("it draws from its own torch.Generator")
-        edited = _edited(schema, named)
+        edited = _torch.edited_by(op, args, kwargs)
         node = Node(
             op,
             tuple(map(self._refs, args)),
             {k: self._refs(v) for k, v in kwargs.items()},
             Task("F", 0),
-            self._origins.of_backward() if self.backward else self._origins.of_forward(),
+            self._origin(),
         )
-        result = _run_fake(op, args, kwargs)
+        self.values.before(node)
+        try:
+            result = _run_fake(op, args, kwargs)
+        except _torch.DATA_DEPENDENT:
+            result = _NEEDS_VALUES  # Answered outside this block, so that errors are not chained.
+        if result is _NEEDS_VALUES:
+            return self.values.answer(node, args, kwargs)
         tensors = _tensors(result)
         made = [isinstance(t, Tensor) and self._is_new(t) for t in tensors]
         if not edited and not any(made) and schema.returns:
@@ -242,9 +296,23 @@ class Recorder(_torch.TorchDispatchMode):
             return result
         random = torch.Tag.nondeterministic_seeded in op.tags and _draws_numbers(op, named)
         node.once = random or not (schema.returns or edited)
+        self._add(node, tensors, made, edited, random)
+        return result
+
+    def _add(
+        self,
+        node: Node,
+        tensors: Sequence[Any],
+        made: Sequence[bool],
+        edited: Sequence[Tensor],
+        random: bool,
+    ) -> None:
+        """A draw that activation checkpointing repeats is not added again, but gives what it gave."""
         if random and not self.backward:
             self.draws.refuse_if_moved()
-        original = self._draws.setdefault((op, self.draws.next_number()), node) if random else node
+        original = node
+        if random:
+            original = self._draws.setdefault((node.op, self.draws.next_number()), node)
         cells = list(dict.fromkeys(self._place(tensor)[0] for tensor in edited))
         for source in (cell.first.source for cell in cells):
             if isinstance(source, Parameter):
@@ -264,7 +332,6 @@ class Recorder(_torch.TorchDispatchMode):
                 self._own(tensor, value)
         for cell, (_, new) in zip(cells, original.edits):
             cell.value = new
-        return result
 
     def _value(self, meta: TensorMeta, node: Node) -> Value:
         return Value(next(self.numbers), meta, node)
@@ -311,13 +378,6 @@ class Recorder(_torch.TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-def _edited(schema: Any, named: Mapping[str, Any]) -> list[Tensor]:
-    written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-    if named.get("training") and "backward" not in schema.name:  # Batch norm does not declare it.
-        written += ["running_mean", "running_var"]
-    return [t for name in written for t in _tensors(named.get(name)) if isinstance(t, Tensor)]
-
-
 def _draws_numbers(op: _torch.OpOverload, named: Mapping[str, Any]) -> bool:
     if "backward" in op.__name__:
         return False
@@ -325,6 +385,8 @@ def _draws_numbers(op: _torch.OpOverload, named: Mapping[str, Any]) -> bool:
 
 
 def _run_fake(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if op in _torch.CTC_LOSS:  # Neither has a fake kernel, and both read their lengths.
+        return _NEEDS_VALUES
     if op.__name__ == "_grouped_mm.default" and args[0].dtype != torch.bfloat16:
         # Its fake kernel knows only bf16 in some releases, though the real one takes any float.
         left, right, *rest = args

@@ -14,17 +14,10 @@ from shardweave.capture.assembly import Gradient
 from shardweave.capture.failures import FirstCall
 from shardweave.capture.recorder import Recorder
 from shardweave.errors import CaptureError
-from shardweave.ir import Ref, Size, TensorMeta
+from shardweave.ir import Ref, TensorMeta
 from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Buffer, Sharding
 from shardweave.state.tensors import kinds, operands
-
-
-def contiguous(shape: Sequence[Size], dtype: torch.dtype, device: torch.device) -> TensorMeta:
-    stride: list[Size] = [1]
-    for size in reversed(shape):
-        stride.insert(0, stride[0] * (size if _torch.example_value(size) else 1))
-    return TensorMeta(tuple(shape), tuple(stride[1:]), dtype, device)
 
 
 class StandIns:
@@ -37,7 +30,7 @@ class StandIns:
         self._gradients: list[tuple[Parameter, Tensor]] = []
         self._accumulators = []  # Autograd holds them only while a graph does.
         for parameter in sharding.parameters:
-            meta = contiguous(parameter.shape, parameter.compute_dtype, device)
+            meta = TensorMeta.contiguous(parameter.shape, parameter.compute_dtype, device)
             fake = self._parameters[parameter] = recorder.add_input(meta, parameter)
             vars(fake).update(parameter.attributes_for(fake))
             if parameter.is_trained:
@@ -114,7 +107,9 @@ class WithoutGradients(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         is_attribute = getattr(getattr(function, "__self__", None), "__name__", None) == "grad"
-        if is_attribute and (name := self._stand_ins.name_of(args[0])):
+        # `Module.to` would convert any gradient too, and is often called with nothing to do.
+        is_use = is_attribute and not _torch.is_converting_module()
+        if is_use and (name := self._stand_ins.name_of(args[0])):
             raise CaptureError(f"it uses the .grad of {name}")
         return function(*args, **kwargs or {})
 

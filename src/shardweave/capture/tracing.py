@@ -1,10 +1,8 @@
 """Traces the loss and the gradients of the unsharded model together, on fake tensors."""
 
 import contextlib
-import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,61 +12,16 @@ from torch.utils.checkpoint import CheckpointError
 from shardweave import _torch, ir
 from shardweave.capture import assembly, audit, batches, failures, loss
 from shardweave.capture.attention import Assumptions, PlainAttention
-from shardweave.capture.authorship import Authorship
-from shardweave.capture.guards import Snapshot
+from shardweave.capture.eager_regions.tracing import EagerRegions
+from shardweave.capture.example import CaptureTarget, Example, InputDim
 from shardweave.capture.journal import Journal
+from shardweave.capture.obstacles import Obstructed
 from shardweave.capture.origins import Origins
 from shardweave.capture.recorder import Recorder
-from shardweave.capture.stand_ins import WithoutGradients, contiguous, standing_in
-from shardweave.errors import CaptureError, ShardweaveWarning, UsageError
-from shardweave.ir import Graph, GraphInput, Ref, Returned, Size, Tally
-from shardweave.state.sharding import Sharding
-
-
-@dataclass(frozen=True)
-class CaptureTarget:
-    """The model and the loss that are captured, whatever the batch."""
-
-    sharding: Sharding
-    loss_fn: loss.LossFunction
-    boundaries: Sequence[str]  # A segment begins and ends with each call of these modules.
-    predicts: bool = False  # Whether `loss_fn` returns outputs alone, and no loss.
-
-    @functools.cached_property
-    def authors(self) -> Authorship:
-        function = getattr(self.loss_fn, "func", self.loss_fn)  # Inside a `partial`.
-        classes = (base for m in self.sharding.model.modules() for base in type(m).__mro__)
-        return Authorship([function, *classes])
-
-    def snapshot(self, journal: Journal | None = None) -> Snapshot:
-        roots = {"model": self.sharding.model, "loss_fn": self.loss_fn}
-        roots |= _torch.global_module_hooks()
-        return Snapshot(roots, self.authors, self.sharding, journal)
-
-    def run(self, batch: object, share: Tensor) -> loss.Reading:
-        read = loss.read_prediction if self.predicts else loss.read
-        return read(self.loss_fn(self.sharding.model, batch), share)
-
-    def refusal(self, kind: type[CaptureError], reason: str) -> CaptureError:
-        return failures.located(kind, reason, self.loss_fn)
-
-
-class InputDim(NamedTuple):
-    """One dimension of one of a graph's inputs."""
-
-    position: int
-    dim: int
-
-
-class Example(NamedTuple):
-    """The micro-batch that is traced. Only the shapes and dtypes of its own tensors count."""
-
-    data: Any
-    inputs: Sequence[Tensor]  # Its share, the tensors of `data`, then those in Python state.
-    training: bool
-    varying: Mapping[InputDim, str]  # The symbol of each size that is not baked in.
-    # The positions of the inputs that hold only ones. With None, attention stays as written.
-    ones: Set[int] | None
+from shardweave.capture.stand_ins import WithoutGradients, standing_in
+from shardweave.capture.values import Found, Values
+from shardweave.errors import ShardweaveWarning, UsageError
+from shardweave.ir import Graph, GraphInput, GraphOutput, Ref, Returned, Size, Tally, TensorMeta
 
 
 class Trace(NamedTuple):
@@ -76,7 +29,7 @@ class Trace(NamedTuple):
 
     graph: Graph
     form: Any  # Of the outputs. The graph's `Returned` tensors fill it, in their order.
-    symbols: dict[str, torch.SymInt]  # Its symbolic sizes, by name.
+    values: Found
     assumptions: Assumptions
     leftovers: list[Tensor]  # What it read of the tensors that an earlier trace left behind.
     ref: Callable[[Tensor], Ref]  # Where one of its own fake tensors is in the graph.
@@ -91,91 +44,126 @@ class Trace(NamedTuple):
 
 def trace(target: CaptureTarget, example: Example, journal: Journal) -> Trace:
     """The graph of one micro-batch. Any failure leaves as an error that names the user's line."""
-    sharding = target.sharding
-    with sharding.mesh.hardware.keeping_random_state():
-        own_count = 1 + len(batches.tensors_in(example.data))
-        recorder = Recorder(
-            _torch.new_fake_mode(symbolic=bool(example.varying)),
-            {id(tensor): at for at, tensor in enumerate(example.inputs) if at >= own_count},
-            sharding,
-            example.training,
-            Origins(sharding.model, root=_record.__code__),
-        )
-        symbols = _symbols(example, recorder.mode)
-        inputs = [_fake_input(example, at, symbols, recorder) for at in range(own_count)]
-        attention = PlainAttention(recorder, sharding.mesh.hardware, example.ones or set())
+    with target.sharding.mesh.hardware.keeping_random_state():
+        tracer = _Tracer(target, example)
         try:
-            with journal.guarding():
-                graph, form = _record(target, example, recorder, inputs, attention)
-            if journal.tripped:  # The user's code has caught it.
-                raise journal.tripped[0]
+            return tracer.trace(journal)
         except Exception as error:
             if isinstance(error, CheckpointError) and example.ones is not None:
                 raise
-            cause = next(iter(journal.tripped), error)
-            explained = failures.explained(cause, target.loss_fn, recorder.stack_of(cause))
+            cause = tracer.caught(journal) or error
+            explained = failures.explained(cause, target.loss_fn, tracer.recorder.stack_of(cause))
             if explained is error:
                 raise
+            if isinstance(cause, Obstructed):
+                raise Obstructed.by(cause.obstacle, str(explained)) from None
             raise explained from (error if isinstance(explained, failures.Fatal) else None)
-    return Trace(graph, form, symbols, attention.assumptions, recorder.leftovers, recorder.ref)
 
 
-def _symbols(example: Example, mode: _torch.FakeTensorMode) -> dict[str, torch.SymInt]:
-    sizes = {name: example.inputs[at].shape[dim] for (at, dim), name in example.varying.items()}
-    return {name: _torch.new_size(mode, name, size) for name, size in sizes.items()}
+def error_of(target: CaptureTarget, example: Example, journal: Journal) -> Exception | None:
+    """What the user's code raises while it is traced, as it is. None if an operator fails instead."""
+    with target.sharding.mesh.hardware.keeping_random_state():
+        tracer = _Tracer(target, example)
+        try:
+            tracer.trace(journal)
+        except Exception as error:
+            return None if tracer.recorder.stack_of(error) else error
+    return None
 
 
-def _fake_input(
-    example: Example, position: int, symbols: Mapping[str, torch.SymInt], recorder: Recorder
-) -> Tensor:
-    tensor = example.inputs[position]
-    if tensor.requires_grad and example.training:
-        raise UsageError("A tensor in the batch requires a gradient. Detach it, or use shard().")
-    shape: list[Size] = list(tensor.shape)
-    for dim in range(len(shape)):
-        if name := example.varying.get(InputDim(position, dim)):
-            shape[dim] = symbols[name]
-    return recorder.add_input(contiguous(shape, tensor.dtype, tensor.device), GraphInput(position))
+class _Tracer:
+    """The parts of one trace. Making one reseeds torch's generators."""
 
+    def __init__(self, target: CaptureTarget, example: Example) -> None:
+        self._target, self._example = target, example
+        sharding, own_count = target.sharding, example.own_count
+        self.recorder = recorder = Recorder(
+            _torch.new_fake_mode(symbolic=example.is_symbolic),
+            {id(tensor): at for at, tensor in enumerate(example.inputs) if at >= own_count},
+            sharding,
+            example.training,
+            Origins(sharding.model, root=_Tracer._record.__code__),
+        )
+        buffers = {buffer: buffer.tensor for buffer in sharding.buffers}
+        self._values = recorder.values = Values(recorder, example, buffers)
+        self._regions = EagerRegions(target, recorder, self._values)
+        self._inputs = list(map(self._fake_input, range(own_count)))
+        hardware = sharding.mesh.hardware
+        self._attention = PlainAttention(recorder, hardware, example.ones or set(), own_count)
 
-def _record(
-    target: CaptureTarget,
-    example: Example,
-    recorder: Recorder,
-    inputs: Sequence[Tensor],
-    attention: PlainAttention,
-) -> tuple[Graph, Any]:
-    mesh, training = target.sharding.mesh, example.training
-    with (
-        # Dynamo would give up, for good, on any compiled function that it met in here.
-        torch.compiler.set_stance("force_eager"),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(training),
-        _cutting_at_boundaries(target, recorder),
-        standing_in(target.sharding, recorder) as stand_ins,
-        _torch.fake_tracing(recorder.mode),
-        recorder,
-        WithoutGradients(stand_ins),
-        contextlib.nullcontext() if example.ones is None else attention,
-    ):
-        stand_ins.decode()
-        batch = batches.with_tensors(example.data, inputs[1:])
-        reading = target.run(batch, inputs[0])
-        recorder.draws.refuse_if_moved()
+    def _fake_input(self, position: int) -> Tensor:
+        example = self._example
+        tensor = example.inputs[position]
+        if tensor.requires_grad and example.training:
+            raise UsageError(
+                "A tensor in the batch requires a gradient. Detach it, or use shard()."
+            )
+        shape: list[Size] = list(tensor.shape)
+        for dim in range(len(shape)):
+            if name := example.varying.get(InputDim(position, dim)):
+                shape[dim] = self._values.symbols[name]
+        meta = TensorMeta.contiguous(shape, tensor.dtype, tensor.device)
+        return self.recorder.add_input(meta, GraphInput(position))
+
+    def caught(self, journal: Journal) -> Exception | None:
+        """What should have ended the trace, even if the user's code has caught it."""
+        return next(iter(journal.tripped), self._values.obstructed)
+
+    def trace(self, journal: Journal) -> Trace:
+        recorder, values = self.recorder, self._values
+        with journal.guarding():
+            graph, form = self._record()
+        if caught := self.caught(journal):
+            raise caught
+        values.refuse_changing_state(graph)
+        _warn_of_limits(recorder)
+        eager = self._example.findings.eager
+        graph.eager = {name: why for name, why in eager.items() if name in self._regions.called}
+        assumptions = self._attention.assumptions
+        return Trace(graph, form, values.found, assumptions, recorder.leftovers, recorder.ref)
+
+    def _record(self) -> tuple[Graph, Any]:
+        target, example, recorder = self._target, self._example, self.recorder
+        mesh, training = target.sharding.mesh, example.training
+        with (
+            # Dynamo would give up, for good, on any compiled function that it met in here.
+            torch.compiler.set_stance("force_eager"),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(training),
+            _cutting_at_boundaries(target, recorder),
+            standing_in(target.sharding, recorder) as stand_ins,
+            _torch.fake_tracing(recorder.mode),
+            recorder,
+            WithoutGradients(stand_ins),
+            contextlib.nullcontext() if example.ones is None else self._attention,
+        ):
+            stand_ins.decode()
+            with self._regions.replacing(list(example.findings.eager)):
+                share, *tensors = self._inputs
+                reading = target.run(batches.with_tensors(example.data, tensors), share)
+                recorder.draws.refuse_if_moved()
+                outputs = self._outputs(reading)
+                (total, weight), assigned = reading.loss, stand_ins.assigned_buffers()
+                gradients = []
+                if training:
+                    loss.refuse_constant(total)
+                    seed = recorder.begin_backward(total, weight)
+                    with torch.autocast(mesh.device.type, enabled=False):
+                        _torch.run_backward(total, seed)
+                    gradients = stand_ins.weighted_gradients()
+                    outputs += self._regions.reach.tallies(gradients)
+            stand_ins.refuse_changes()
+        outputs += [*self._values.checks, *self._regions.surprises]
+        graph = assembly.graph_of(recorder, outputs, assigned, gradients, training)
+        return graph, batches.form_of(reading.outputs)
+
+    def _outputs(self, reading: loss.Reading) -> list[GraphOutput]:
         entries, numbers = reading.tally()
-        outputs = [
-            Tally(*recorder.output(numbers), entries),
-            *(Returned(*recorder.output(each)) for each in batches.tensors_in(reading.outputs)),
-        ]
-        (total, weight), assigned = reading.loss, stand_ins.assigned_buffers()
-        gradients = []
-        if training:
-            loss.refuse_constant(total)
-            seed = recorder.begin_backward(total, weight)
-            with torch.autocast(mesh.device.type, enabled=False):
-                _torch.run_backward(total, seed)
-            gradients = stand_ins.weighted_gradients()
-        stand_ins.refuse_changes()
+        returned = map(self.recorder.output, batches.tensors_in(reading.outputs))
+        return [Tally(*self.recorder.output(numbers), entries), *(Returned(*r) for r in returned)]
+
+
+def _warn_of_limits(recorder: Recorder) -> None:
     if recorder.injections and recorder.injections.limits_gradients:
         warnings.warn(
             "A hook or a custom backward limits a gradient by its size. It sees the gradient of a "
@@ -184,8 +172,6 @@ def _record(
             ShardweaveWarning,
             stacklevel=1,
         )
-    graph = assembly.graph_of(recorder, outputs, assigned, gradients, training)
-    return graph, batches.form_of(reading.outputs)
 
 
 @contextlib.contextmanager

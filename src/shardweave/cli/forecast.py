@@ -13,7 +13,7 @@ import torch
 
 from shardweave import devices
 from shardweave.capture.batches import Microbatch
-from shardweave.capture.tracing import CaptureTarget
+from shardweave.capture.example import CaptureTarget
 from shardweave.cli import language
 from shardweave.eager import modules
 from shardweave.errors import UsageError

@@ -16,7 +16,9 @@ from shardweave.ir.nodes import (
     ancestry,
     aten,
     chained,
+    restrided,
 )
+from shardweave.ir.opaque import Opaque
 from shardweave.ir.outputs import (
     Entry,
     GradientTerm,
@@ -37,6 +39,7 @@ __all__ = [
     "GraphInput",
     "GraphOutput",
     "Node",
+    "Opaque",
     "Origin",
     "Ref",
     "Returned",
@@ -51,4 +54,5 @@ __all__ = [
     "ancestry",
     "aten",
     "chained",
+    "restrided",
 ]

@@ -39,8 +39,13 @@ def _plain(size: Any) -> Any:
     return size
 
 
+def _returns_several(op: _torch.OpOverload) -> bool:
+    returns = _torch.schema(op).returns
+    return len(returns) > 1 or any(str(each.type).startswith("List") for each in returns)
+
+
 class Listing:
-    """A function from `sizes`, then `inputs`, to `results`. It holds no collective.
+    """A function from `sizes`, then `inputs`, to `results`. One with an opaque node cannot be run.
 
     Its variables are numbered by first use, so listings that do the same work have the same `key`.
     """
@@ -113,9 +118,10 @@ class Listing:
             is_spare = register.name.startswith("t") and not self._reads_left[old]
             edited[old] = register if is_spare else self._emit(aten.clone.default, register)
         kwargs = {key: self._argument(item, edited) for key, item in node.kwargs.items()}
-        result = self._emit(node.operator, *self._argument(node.args, edited), **kwargs)
-        returns = _torch.schema(node.operator).returns
-        several = len(returns) > 1 or (returns and str(returns[0].type).startswith("List"))
+        result = self._emit(
+            node.opaque or node.operator, *self._argument(node.args, edited), **kwargs
+        )
+        several = node.opaque or _returns_several(node.operator)
         for index, value in enumerate(node.outputs):
             if value and self._reads_left[value]:
                 self._registers[value] = (

@@ -26,6 +26,7 @@ class Graph:
     numbers: Iterator[int]  # For new values.
     # Masks that attention did without. They still mark segments, which must not depend on that.
     unread: list[Ref] = field(default_factory=list)
+    eager: dict[str, str] = field(default_factory=dict)  # Why each such module is an opaque node.
 
     def new_value(
         self, meta: TensorMeta, node: Node | None = None, source: Source | None = None

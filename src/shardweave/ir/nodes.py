@@ -5,7 +5,7 @@ transposed weight is read again in backward, not saved.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 
 from shardweave import _torch
 from shardweave.ir.collective import Collective
+from shardweave.ir.opaque import Opaque
 from shardweave.plan.workload import Task
 from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Buffer
@@ -35,6 +36,15 @@ class TensorMeta(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> "TensorMeta":
         return cls(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, tensor.device)
 
+    @classmethod
+    def contiguous(
+        cls, shape: Sequence[Size], dtype: torch.dtype, device: torch.device
+    ) -> "TensorMeta":
+        stride: list[Size] = [1]
+        for size in reversed(shape):
+            stride.insert(0, stride[0] * (size if _torch.example_value(size) else 1))
+        return cls(tuple(shape), tuple(stride[1:]), dtype, device)
+
     def concrete(self, evaluate: Callable[[Size], int] = _torch.example_value) -> "ConcreteMeta":
         """By default, at the sizes that were traced."""
         shape, stride = tuple(map(evaluate, self.shape)), tuple(map(evaluate, self.stride))
@@ -55,6 +65,15 @@ class ConcreteMeta(TensorMeta):
     __slots__ = ()
     shape: tuple[int, ...]
     stride: tuple[int, ...]
+
+
+def restrided(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
+    """Other nodes were recorded for the traced strides, which a kernel need not keep."""
+    if tensor.stride() == stride:
+        return tensor
+    if all(size < 2 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), stride)):
+        return tensor.as_strided(tensor.shape, stride)
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
 
 
 class GraphInput(NamedTuple):
@@ -130,9 +149,9 @@ class Edit(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One call of an ATen operator or of a collective. Its tensor arguments are `Ref`s."""
+    """One call of an ATen operator, a collective or opaque code. Its tensor arguments are `Ref`s."""
 
-    op: _torch.OpOverload | Collective
+    op: _torch.OpOverload | Collective | Opaque
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     task: Task
@@ -147,28 +166,32 @@ class Node:
         return self.op if isinstance(self.op, Collective) else None
 
     @property
+    def opaque(self) -> Opaque | None:
+        return self.op if isinstance(self.op, Opaque) else None
+
+    @property
     def operator(self) -> _torch.OpOverload:
-        """Of a node that is no collective."""
-        assert not isinstance(self.op, Collective)
+        """Of a node that is neither a collective nor opaque."""
+        assert not isinstance(self.op, Collective | Opaque)
         return self.op
 
     @property
     def name(self) -> str:
         """Of the operator without its overload, as in "add"."""
-        if isinstance(self.op, Collective):
+        if isinstance(self.op, Collective | Opaque):
             return self.op.name
         # Not by `overloadpacket`, which the wrong kind of operator lacks when an error quotes it.
         return self.op.__name__.partition(".")[0]
 
     def has_tag(self, tag: torch.Tag) -> bool:
-        return not isinstance(self.op, Collective) and tag in self.op.tags
+        return isinstance(self.op, _torch.OpOverload) and tag in self.op.tags
 
     @property
     def is_heavy(self) -> bool:
         """Whether its time goes into arithmetic, or into a pass over a whole table."""
         name = self.name
         is_named = any(part in name for part in ("convolution", "attention", "embedding"))
-        return not self.collective and (is_named or name.endswith("mm"))
+        return isinstance(self.op, _torch.OpOverload) and (is_named or name.endswith("mm"))
 
     def arguments(self) -> list[object]:
         """Positional and named ones, with lists spread out."""
@@ -190,8 +213,7 @@ class Node:
                 yield ref.value.source
 
     def named_arguments(self) -> dict[str, Any]:
-        names = (argument.name for argument in _torch.schema(self.operator).arguments)
-        return {**dict(zip(names, self.args)), **self.kwargs}
+        return _torch.named_arguments(self.operator, self.args, self.kwargs)
 
     def results(self) -> list[Value]:
         return [value for value in self.outputs if value] + [edit.new for edit in self.edits]

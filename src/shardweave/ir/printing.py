@@ -32,7 +32,7 @@ def line(item: Node | GraphOutput) -> str:
     if isinstance(item, GraphOutput):
         return _output(item)
     results = ", ".join(f"{name_of(value)}: {_type(value)}" for value in item.results())
-    name = f"<{item.name}>" if item.collective else item.name
+    name = f"<{item.name}>" if item.collective or item.opaque else item.name
     call = f"{name}({_arguments(item.args, item.kwargs)})"
     statement = f"{results} = {call}" if results else call
     place = place_of(item.origin)
@@ -61,7 +61,7 @@ def _output(output: GraphOutput) -> str:
     if isinstance(output, StateUpdate):
         return f"{name_of(output.target)} <- {operands[0]}"
     if isinstance(output, Tally):
-        names = (" ".join(entry).strip() for entry in output.entries)
+        names = (" ".join(f"{kind} {name}".split()) for kind, name in output.entries)
         return f"{', '.join(names)} += {operands[0]}"
     return f"{type(output).__name__} <- {', '.join(operands)}"
 

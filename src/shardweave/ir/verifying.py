@@ -6,6 +6,7 @@ from shardweave.ir import printing
 from shardweave.ir.collective import Collective
 from shardweave.ir.graph import Graph
 from shardweave.ir.nodes import Node, Value
+from shardweave.ir.opaque import Opaque
 from shardweave.ir.outputs import GraphOutput
 from shardweave.plan.layout import AXES
 
@@ -35,7 +36,7 @@ def verify(graph: Graph, after: str) -> None:
 
 
 def _malformation(node: Node) -> str | None:
-    if not isinstance(node.op, _torch.OpOverload | Collective):
+    if not isinstance(node.op, _torch.OpOverload | Collective | Opaque):
         return "the operator must be an overload, such as aten.relu.default, or a Collective"
     if node.collective and node.collective.axis not in _COLLECTIVE_AXES:
         return f"the axis {node.collective.axis!r} is none of {', '.join(_COLLECTIVE_AXES)}"

@@ -1,14 +1,15 @@
 """A finished plan: what was chosen, the program that follows, and what to expect of it."""
 
 import json
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from shardweave.errors import listing
 from shardweave.plan import operations, saved
 from shardweave.plan.machine import Machine
 from shardweave.plan.program import Bucket, Choices, Instruction, Message, Program
@@ -56,6 +57,8 @@ class Plan:
         times.append(f"update {duration(update_seconds)}")
         kept = f"{len(choices.kept & sharded)} of {len(sharded)} parameter groups"
         levels = Counter(choices.levels)
+        if self.workload.eager:
+            facts["run eagerly"] = _by_reason(self.workload.eager)
         return facts | {
             "collectives": (
                 f"{', '.join(collectives)}; buckets of up to {size(choices.bucket_bytes)}, "
@@ -138,6 +141,13 @@ class Plan:
             nbytes = sum(g.gathered_bytes if is_gather else g.gradient_bytes for g in groups)
             rows.append((code, size(nbytes), count, ", ".join(group.name for group in groups)))
         return rows
+
+
+def _by_reason(reasons: Mapping[str, str]) -> str:
+    modules = defaultdict(list)
+    for module, reason in reasons.items():
+        modules[reason].append(module)
+    return "; ".join(f"{listing(names, 3)}, because of {why}" for why, names in modules.items())
 
 
 def breakdown(prediction: Prediction) -> str:

@@ -152,9 +152,8 @@ class Workload:
     structure: Structure
     costs: Costs
     resident_bytes: int = 0  # Buffers and the batch.
-    levels: Mapping[int, str] = field(
-        default_factory=dict
-    )  # By segment, where the user has chosen.
+    levels: Mapping[int, str] = field(default_factory=dict)  # By segment, where the user has said.
+    eager: Mapping[str, str] = field(default_factory=dict)  # Why each such module runs as Python.
 
     def costs_at(self, levels: Sequence[str]) -> Iterator[tuple[Part, Cost]]:
         """Each part's cost when segment i is recomputed at `levels[i]`."""

@@ -31,6 +31,7 @@ class Proposal(NamedTuple):
     microbatches: int
     collectives: list[str]  # These and the keys come from the `Fingerprint`s of its graphs.
     keys: list[str]
+    draws: bool  # Whether any of them draws random numbers.
     accumulates: bool  # Whether `.grad` still holds an earlier step's gradients.
     toggled: dict[str, bool]  # Its parameters' `requires_grad`, where other stages are yet to hear.
 

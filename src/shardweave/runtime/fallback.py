@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from shardweave.capture.failures import ChangesState, FirstCall
+from shardweave.capture.failures import ChangesState, FirstCall, Unsettled
 from shardweave.eager import modules
 from shardweave.errors import CaptureError, ShardweaveWarning
 from shardweave.runtime.options import Options
@@ -29,7 +29,8 @@ class Refusal(NamedTuple):
 
     @classmethod
     def of(cls, error: CaptureError) -> "Refusal":
-        return cls(str(error), not isinstance(error, FirstCall), isinstance(error, ChangesState))
+        is_lasting = not isinstance(error, FirstCall | Unsettled)
+        return cls(str(error), is_lasting, isinstance(error, ChangesState))
 
 
 class Fallback:
@@ -58,7 +59,7 @@ class Fallback:
             warnings.warn(
                 f"{refusal.reason} {what} eagerly instead, as under shard().",
                 ShardweaveWarning,
-                stacklevel=6,
+                stacklevel=7,
             )
 
     def _refuse_what_needs_a_graph(self, refusal: Refusal, training: bool) -> None:

@@ -13,8 +13,8 @@ from shardweave import passes
 from shardweave.cache import digest
 from shardweave.capture.batches import Microbatch
 from shardweave.capture.captured import CapturedGraph, GraphCall, Sizes
+from shardweave.capture.example import CaptureTarget
 from shardweave.capture.graph_cache import GraphCache
-from shardweave.capture.tracing import CaptureTarget
 from shardweave.ir import Graph
 from shardweave.ir.regions import Region, Regions, cut, spread
 from shardweave.passes.context import Context
@@ -42,7 +42,7 @@ class PreparedGraph:
         self._executables: dict[LoadedPlan, Executable] = {}
         self._wider: dict[tuple[str, ...], PreparedGraph] = {}
         self.draws_random_numbers = any(
-            node.once and node.has_tag(torch.Tag.nondeterministic_seeded)
+            node.once and (node.opaque or node.has_tag(torch.Tag.nondeterministic_seeded))
             for node in self.graph.nodes
         )
 
@@ -163,6 +163,6 @@ class Graphs:
     def prepared(self, captured: CapturedGraph) -> tuple[PreparedGraph, Fingerprint]:
         if captured not in self._prepared:
             graph = captured.graph
-            prepared = PreparedGraph(graph, list(captured.symbols.values()), graph.segments)
+            prepared = PreparedGraph(graph, list(captured.values.symbols.values()), graph.segments)
             self._prepared[captured] = prepared, Fingerprint.of(prepared, self._sharding)
         return self._prepared[captured]

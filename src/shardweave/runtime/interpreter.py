@@ -18,6 +18,7 @@ from shardweave.ir import (
     StateUpdate,
     Tally,
     Value,
+    restrided,
 )
 from shardweave.ir.regions import Edge, Region
 from shardweave.plan import operations
@@ -28,7 +29,7 @@ from shardweave.runtime import messages
 from shardweave.runtime.executable import Executable
 from shardweave.runtime.graphs import Call
 from shardweave.runtime.loaded import LoadedPlan
-from shardweave.runtime.regions import CompiledRegion, Computed, restrided
+from shardweave.runtime.regions import CompiledRegion, Computed
 from shardweave.runtime.totals import Totals
 from shardweave.state import transfer
 from shardweave.state.parameter import Parameter
@@ -89,7 +90,7 @@ class Interpreter:
         if spans is not None:
             events[-1].synchronize()
             moments = [events[0].elapsed_time(event) / 1e3 for event in events]
-            spans += (Span(each, *ends) for each, ends in zip(instructions, pairwise(moments)))
+            spans[:] = (Span(each, *ends) for each, ends in zip(instructions, pairwise(moments)))
         return self._totals
 
     def _first_large_instruction(self) -> int:

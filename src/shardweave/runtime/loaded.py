@@ -1,20 +1,21 @@
 """A plan, tied to one rank's parameters and communicators."""
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from shardweave.comm.communicator import Communicator
 from shardweave.plan.plan import Plan
 from shardweave.plan.program import Bucket, Group
-from shardweave.runtime.tallies import Entries
 from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Sharding
+
+if TYPE_CHECKING:
+    from shardweave.runtime.verdicts import Tallied
 
 
 class LoadedPlan:
     """All ranks must load a plan together, since that connects every communicator that it uses."""
 
-    def __init__(self, plan: Plan, sharding: Sharding, tallied: Sequence[Entries]) -> None:
-        """`tallied` are the kinds of vector that the graphs of all ranks add up."""
+    def __init__(self, plan: Plan, sharding: Sharding, tallied: "Tallied") -> None:
         self.plan, self.mesh, self.tallied = plan, sharding.mesh, tallied
         self.segments = plan.workload.structure.segments
         self.rank = self.mesh.pipeline_rank

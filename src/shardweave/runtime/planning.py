@@ -41,7 +41,7 @@ from shardweave.runtime.paths import Path
 from shardweave.runtime.regions import CompiledRegion
 from shardweave.runtime.requests import request_for
 from shardweave.runtime.structure import structure_of
-from shardweave.runtime.tallies import entries_of_all
+from shardweave.runtime.verdicts import Tallied
 from shardweave.state.sharding import Sharding
 
 _OCCASION = "planning a step"
@@ -88,8 +88,7 @@ class Planner:
             if loaded is None or not self._has_room_to_accumulate(loaded.plan):
                 with torch.autocast(self._mesh.device.type, enabled=False):
                     plan = self._plan(calls, need)
-                own = (entries for call in calls for entries in call.prepared.graph.tallied())
-                tallied = entries_of_all(self._mesh, _OCCASION, own)
+                tallied = Tallied.of_all(self._mesh, _OCCASION, calls)
                 loaded = LoadedPlan(plan, self._sharding, tallied)
             self._loaded[need] = loaded
         return self._loaded[need]
@@ -106,6 +105,8 @@ class Planner:
         leaders = self._leaders(largest)
         led = [call for key, call in largest.items() if leaders[key] == self._mesh.control.index]
         workload = self._estimate(structure, led, self._resident(structure, calls, need))
+        eager = {name: why for call in calls for name, why in call.prepared.graph.eager.items()}
+        workload = replace(workload, eager=self._mesh.control.fold(_OCCASION, eager, operator.or_))
         request = request_for(
             structure, need.microbatches, self.budget, self._options, self._sharding, self.first
         )

@@ -16,7 +16,7 @@ def estimate(region: Region, device: Device, fused: bool) -> Cost:
     results = {*region.exports, *(ref.value for each in region.outputs for ref in each.operands)}
     in_memory = {*results, *region.inputs}
     for node in region.nodes:
-        if not fused or node.is_heavy:
+        if not fused or node.is_heavy or node.opaque:
             in_memory.update(node.results(), (ref.value for ref in node.refs()))
     temporaries = in_memory - results - region.inputs.keys()
     seconds = _seconds(region, device, fused, in_memory)
@@ -31,6 +31,9 @@ def _seconds(region: Region, device: Device, fused: bool, in_memory: set[Value])
     seconds = 0.0
     counted: set[Value] = set()  # A fused kernel reads each of its inputs once.
     for node in region.nodes:
+        if node.opaque:
+            seconds += node.opaque.seconds(device)
+            continue
         reads = [ref for ref in node.refs() if ref.value in in_memory]
         if fused and not node.is_heavy:
             reads = [ref for ref in reads if ref.value not in counted]

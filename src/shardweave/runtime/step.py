@@ -10,9 +10,9 @@ from torch import Tensor
 
 from shardweave.capture import batches
 from shardweave.capture.batches import Microbatch
+from shardweave.capture.example import CaptureTarget
 from shardweave.capture.failures import Fatal, Stale
 from shardweave.capture.graph_cache import MOST_COMPILED
-from shardweave.capture.tracing import CaptureTarget
 from shardweave.comm.endpoint import Matching
 from shardweave.comm.watchdog import watchdog
 from shardweave.eager import randomness
@@ -22,7 +22,7 @@ from shardweave.plan import operations
 from shardweave.plan.plan import Plan
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import KINDS
-from shardweave.runtime import agreement, outputs, uncaptured
+from shardweave.runtime import agreement, outputs, uncaptured, verdicts
 from shardweave.runtime.agreement import Checksums, Proposal
 from shardweave.runtime.fallback import Fallback, Refusal
 from shardweave.runtime.freezing import TrainedFlags
@@ -37,6 +37,7 @@ from shardweave.runtime.totals import Totals
 from shardweave.state import adoption
 
 _NOTHING = object()
+_SURPRISE = "the shapes of its results, or what it stores in Python, differ between calls"
 # What can hold a rank up. Merely starting a transfer takes no time worth a bar in a timeline.
 _RECORDED = (*KINDS, operations.COLLECTIVE, *operations.AWAITS)
 
@@ -76,7 +77,7 @@ class _Agreed(NamedTuple):
 
     loaded: LoadedPlan | None  # None: eagerly.
     calls: Sequence[Call]
-    is_uneven: bool  # Whether ranks have different numbers of micro-batches.
+    proposals: Sequence[Proposal]
 
 
 class Step:
@@ -202,7 +203,14 @@ class Step:
         except UsageError as error:
             self._mesh.control.settle(agreement.occasion_of(training, predicts), error)
             raise
-        loaded, calls, is_uneven = self._agree(request)
+        outcome = None
+        while outcome is None:
+            outcome = self._try(request, spans)
+        return outcome
+
+    def _try(self, request: _Request, spans: list[Span] | None) -> _Outcome | None:
+        """None if an eager region has surprised its graph. Nothing is left of the step then."""
+        loaded, calls, proposals = self._agree(request)
         if loaded:
             self._compile(calls, loaded)
             while not all(call.graph_call.still_holds() for call in calls):
@@ -212,21 +220,37 @@ class Step:
             captured.note_step(request.number)
         self._steps = request.number
         if loaded is None:
-            totals, returned = uncaptured.run(target, request.microbatches, training, is_uneven)
+            target, microbatches, training, _ = request
+            is_uneven = len({proposal.microbatches for proposal in proposals}) > 1
+            totals, returned = uncaptured.run(target, microbatches, training, is_uneven)
             sums = totals.tallies.summed()
             return _Outcome(totals.finish(sums), sums.metrics(), returned)
-        if training:
+        if request.training:
             self._latest = loaded.plan
+        return self._run_plan(loaded, calls, any(each.draws for each in proposals), spans)
+
+    def _run_plan(
+        self, loaded: LoadedPlan, calls: Sequence[Call], draws: bool, spans: list[Span] | None
+    ) -> _Outcome | None:
+        before = verdicts.state_before(calls) if loaded.tallied.may_surprise else []
         with watchdog.doing("starting a step"):
             try:
-                totals, returned = self._interpret(loaded, calls, spans)
+                totals, returned = self._interpret(loaded, calls, draws, spans)
             except BaseException as error:
                 # The others are part-way through the plan, and cannot leave it.
                 watchdog.announce(error)
                 raise
         with self._mesh.matching(Matching.PROVEN):
-            sums = totals.tallies.summed(loaded.tallied)
-            return _Outcome(totals.finish(sums), sums.metrics(), returned)
+            sums = totals.tallies.summed(loaded.tallied.kinds)
+        if modules := sums.nonzero("surprise"):
+            for tensor, copy in before:
+                tensor.copy_(copy)
+            self._graphs.cache.rule_out(modules, _SURPRISE)
+            return None
+        verdicts.raise_failed_check(sums, calls)
+        if loaded.tallied.uncertain:
+            totals.drop(loaded.tallied.unreached(sums))
+        return _Outcome(totals.finish(sums), sums.metrics(), returned)
 
     def _predicting(self, function: Any) -> CaptureTarget:
         if not callable(function) or isinstance(function, torch.nn.Module):
@@ -278,14 +302,13 @@ class Step:
         if any(proposal.toggled for proposal in proposals):
             self._trained.follow(proposal.toggled for proposal in proposals)
             return self._agree(request)
-        is_uneven = len({proposal.microbatches for proposal in proposals}) > 1
         if refusal := self._refusal(proposals):
             self._fallback.accept(refusal, request.training, request.purpose)
             if request.training:
                 self._latest = None
-            return _Agreed(None, (), is_uneven)
+            return _Agreed(None, (), proposals)
         loaded = self._planner.load(attempt.calls, proposals)
-        return _Agreed(loaded, [call.within(loaded.segments) for call in attempt.calls], is_uneven)
+        return _Agreed(loaded, [call.within(loaded.segments) for call in attempt.calls], proposals)
 
     def _capture(self, request: _Request) -> _Attempt:
         if refusal := self._fallback.lasting.get(request.purpose):
@@ -311,6 +334,7 @@ class Step:
             microbatches=len(request.microbatches),
             collectives=sorted({call.fingerprint.collectives for call in attempt.calls}),
             keys=sorted({call.fingerprint.plan for call in attempt.calls}),
+            draws=any(call.prepared.draws_random_numbers for call in attempt.calls),
             accumulates=adds_gradients and any(each is not None for each in gradients),
             toggled=toggled,
         )
@@ -354,13 +378,12 @@ class Step:
                 call.prepared.executable(loaded, self._kernels)
 
     def _interpret(
-        self, loaded: LoadedPlan, calls: Sequence[Call], spans: list[Span] | None
+        self, loaded: LoadedPlan, calls: Sequence[Call], draws: bool, spans: list[Span] | None
     ) -> tuple[Totals, Outputs]:
         mesh = self._mesh
         frames = [Frame(call, call.prepared.executable(loaded, self._kernels)) for call in calls]
         # A GPU's allocator gives memory back by itself, and stops the host to do so.
         trim_heap = bool(self._options.budget) and not mesh.hardware.is_asynchronous
-        draws = any(call.prepared.draws_random_numbers for call in calls)
         with contextlib.ExitStack() as stack:
             if draws and len(mesh.control.ranks) > 1:
                 stack.enter_context(

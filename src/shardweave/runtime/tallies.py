@@ -1,5 +1,6 @@
 """The numbers that a step sums over its micro-batches and ranks, all in one collective."""
 
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -39,6 +40,15 @@ class Sums:
 
     def names(self, kind: str) -> list[str]:
         return [entry.name for entry in self._places if entry.kind == kind]
+
+    def nonzero(self, kind: str) -> list[str]:
+        """The names of such entries. If there is any of the kind, the host waits for the device."""
+        names = self.names(kind)
+        return [n for n in names if any(self._on_host[at] for at in self._places[Entry(kind, n)])]
+
+    @functools.cached_property
+    def _on_host(self) -> list[float]:
+        return self._numbers.tolist()
 
     def metrics(self) -> dict[str, Tensor]:
         return {

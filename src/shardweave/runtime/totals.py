@@ -1,7 +1,7 @@
 """A step's reduced gradients, held back until its total weight is known."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 
 import torch
 from torch import Tensor
@@ -50,6 +50,10 @@ class Totals:
         for edit in self._edits.pop(parameter, ()):
             edit(gradient)
         return gradient
+
+    def drop(self, names: Set[str]) -> None:
+        """These parameters get no gradient from this step."""
+        self._gradients = {p: each for p, each in self._gradients.items() if p.name not in names}
 
     def finish(self, sums: Sums) -> Tensor:
         """Add the gradients to `.grad`, and return the loss. Nothing here waits for the device."""

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from shardweave import ir
 from shardweave.devices import Device
-from shardweave.ir import GraphInput, Node, Ref, Value, aten
+from shardweave.ir import GraphInput, Node, Ref, Value, aten, restrided
 from shardweave.ir.codegen import Listing
 from shardweave.ir.regions import Region
 from shardweave.runtime.graphs import Call
-from shardweave.runtime.regions import restrided
 from shardweave.state.parameter import Parameter
 from shardweave.state.sharding import Buffer
 
@@ -40,7 +39,8 @@ class TrialInputs:
         self._call, self._hardware = call, hardware
         self._from_batch: set[Node] = set()  # What no weight has a part in.
         for node in call.prepared.graph.nodes:
-            if not node.collective and all(self._is_real(ref.value) for ref in node.refs()):
+            is_plain = not (node.collective or node.opaque)
+            if is_plain and all(self._is_real(ref.value) for ref in node.refs()):
                 self._from_batch.add(node)
 
     def _outside(self, value: Value) -> Tensor | None:
@@ -71,7 +71,7 @@ class TrialInputs:
         return all(map(self._takes_any_floats, nodes))
 
     def _takes_any_floats(self, node: Node) -> bool:
-        if node.collective or not node.results():  # It communicates, prints or asserts.
+        if node.collective or node.opaque or not node.results():  # It may have any effect.
             return False
         if node in self._from_batch:
             return True

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from shardweave import _torch
 from shardweave.capture import batches
 from shardweave.capture.batches import Microbatch
+from shardweave.capture.example import CaptureTarget
 from shardweave.capture.loss import Reading, refuse_constant
-from shardweave.capture.tracing import CaptureTarget
 from shardweave.eager import dropin, modules, randomness, reducing
 from shardweave.errors import UsageError
 from shardweave.runtime.outputs import Outputs

@@ -1,0 +1,54 @@
+"""What a call leaves behind in Python. The captured code around it knows only what a probe left."""
+
+from collections.abc import Set
+from typing import NamedTuple
+
+from torch import nn
+
+from shardweave.capture import batches
+
+_ABSENT = object()
+
+
+class Attribute(NamedTuple):
+    module: nn.Module
+    name: str
+
+
+class Attributes:
+    """Those of a module and of all inside it, one level deep, which is cheap enough for each call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._before = {each: dict(vars(each)) for each in module.modules()}
+        self._lists = [
+            (Attribute(each, name), value, len(value))
+            for each, state in self._before.items()
+            for name, value in state.items()
+            if type(value) is list
+        ]
+
+    def changed(self) -> set[Attribute]:
+        found = {place for place, items, length in self._lists if len(items) != length}
+        for module, before in self._before.items():
+            now = vars(module)
+            for name in now.keys() | before.keys():
+                if _differs(before.get(name, _ABSENT), now.get(name, _ABSENT)):
+                    found.add(Attribute(module, name))
+        return found
+
+    def stashes(self) -> Set[Attribute]:
+        """The changed ones that hold tensors."""
+        changed = self.changed()
+        return {each for each in changed if batches.tensors_in(vars(each.module).get(each.name))}
+
+    def restore(self) -> None:
+        for module, before in self._before.items():
+            vars(module).clear()
+            vars(module).update(before)
+        for _, items, length in self._lists:
+            del items[length:]
+
+
+def _differs(old: object, new: object) -> bool:
+    is_plain = type(old) is type(new) and isinstance(old, int | float | str)
+    return old != new if is_plain else old is not new
