@@ -1,9 +1,8 @@
 """The entries of a checkpoint's manifest. The keys are the stored format, so they never change."""
 
-import math
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-from shardweave.checkpoint import values
+from shardweave.checkpoint.description import Description
 from shardweave.checkpoint.values import Json
 
 
@@ -42,7 +41,4 @@ class Content(TypedDict):
     aliases: dict[str, str]  # From the other names of a tied tensor to its first.
     objects: Json  # The modules' extra state.
     config: dict[str, Json] | None  # The Hugging Face configuration.
-
-
-def tensor_bytes(entry: TensorEntry) -> int:
-    return math.prod(entry["shape"]) * values.dtype_named(entry["dtype"]).itemsize
+    description: NotRequired[Description | None]  # For `export`. Earlier releases wrote none.

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from shardweave import _torch
 from shardweave.checkpoint import files, values
+from shardweave.checkpoint.description import describe_if_possible
 from shardweave.checkpoint.manifest import Content, FileEntry, GroupEntry, TensorEntry
 from shardweave.checkpoint.randomness import random_state
 from shardweave.checkpoint.state import State
@@ -61,6 +62,7 @@ class Part:
         }
         self._chunks = list(_local_chunks(tensors, copy))
         self._config = _hugging_face_config(model)
+        self._description = describe_if_possible(model, {*state.tensors, *state.aliases})
 
     def _add_optimizer(
         self, state: State, optimizer: Optimizer, tensors: dict[str, Tensor]
@@ -116,6 +118,7 @@ class Part:
             aliases=self._aliases,
             objects=self._objects,
             config=self._config,
+            description=self._description,
         )
 
 

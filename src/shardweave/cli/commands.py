@@ -1,6 +1,5 @@
 """The commands and their flags. Each imports what it needs itself, so `--help` needs no torch."""
 
-import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -153,19 +152,16 @@ def export(
     max_file_size: Annotated[
         str, _flag("The size of each output file, which bounds memory.")
     ] = "2GB",
+    tokenizer: Annotated[
+        str | None, _flag("A hub name or a folder. Default: the run's, or the model's origin.")
+    ] = None,
+    merge_lora: Annotated[
+        bool, typer.Option("--merge-lora", help="Merge LoRA adapters into the weights.")
+    ] = False,
 ) -> None:
-    """Write a checkpoint as Hugging Face safetensors, in one process."""
-    from shardweave.checkpoint.exporting import export as write
-    from shardweave.cli.runs import Run
-
-    saves = Run(checkpoint).checkpoints()
-    source = saves[0].path if saves else checkpoint
-    # A run keeps its checkpoints two folders down.
-    tokenizer = Run(source.resolve().parent.parent).tokenizer
-
-    def add_tokenizer(draft: Path) -> None:
-        if tokenizer.is_dir():
-            shutil.copytree(tokenizer, draft, dirs_exist_ok=True)
-
-    write(source, folder, parse_bytes(max_file_size), add_tokenizer)
-    typer.echo(f"Wrote {folder} from {source}.")
+    """Write a checkpoint as save_pretrained would, with its tokenizer, in one process."""
+    file_bytes = parse_bytes(max_file_size)
+    with importing():
+        from shardweave.cli.export import export as write
+    for line in write(checkpoint, folder, file_bytes, tokenizer, merge_lora):
+        typer.echo(line)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import shutil
+import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -13,7 +15,9 @@ import transformers
 from torch import Tensor
 
 from shardweave.errors import ShardweaveWarning, UsageError, listing, require
-from shardweave.state.weights import WeightFiles
+from shardweave.state import hub
+from shardweave.state.weight_files import NotStreamable, has_weights
+from shardweave.state.weights import Weights
 
 if TYPE_CHECKING:  # Each takes seconds to import, and peft is optional.
     from peft import PeftModel
@@ -62,18 +66,19 @@ def configuration(name: str | None) -> PreTrainedConfig:
     return config
 
 
+def parsed_configuration(content: Mapping[str, object]) -> PreTrainedConfig:
+    """From what a config.json would hold."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(content))
+        return configuration(folder)
+
+
 def weights_folder(name: str | None) -> Path | None:
     """Where the model's weights are, fetched if need be; None if it starts from scratch."""
     if name is None:
         return None
-    path = Path(name)
-    for kind in ("*.safetensors", "pytorch_model*.bin"):
-        if not Path(name).exists():
-            download = require("huggingface_hub", "train").snapshot_download
-            path = Path(download(name, allow_patterns=["*.json", kind], ignore_patterns=["*/*"]))
-        if path.is_dir() and any(path.glob(kind)):
-            return path
-    return None
+    path = hub.locate(name)
+    return path if path.is_dir() and has_weights(path) else None
 
 
 def copy_generation_config(name: str | None, target: Path) -> None:
@@ -117,14 +122,14 @@ def build(name: str | None, lora_rank: int) -> Built:
     base, weights = on_meta(configuration(name)), weights_folder(name)
     is_pretrained = weights is not None
     if weights and not _can_stream(base, weights):
-        # transformers converts these as it loads, so each rank reads the whole model once.
+        # transformers can dequantise, untie and fill gaps, but each rank reads the whole model.
         base, weights = _load_unsharded(weights), None
-    model = _with_adapters(base, name, lora_rank) if lora_rank else base
+    model = with_adapters(base, name, lora_rank) if lora_rank else base
     model.train()
     return Built(model, weights, is_pretrained)
 
 
-def _with_adapters(base: PreTrainedModel, name: str | None, rank: int) -> PeftModel:
+def with_adapters(base: PreTrainedModel, name: str | None, rank: int) -> PeftModel:
     peft = require("peft", "lora")
     adapters = peft.LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
@@ -141,11 +146,21 @@ def _with_adapters(base: PreTrainedModel, name: str | None, rank: int) -> PeftMo
 
 
 def _load_unsharded(weights: Path) -> PreTrainedModel:
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(
-        weights, dtype=torch.float32, output_loading_info=True
-    )
+    try:
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(
+            weights, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+    except Exception as error:  # Each quantiser and each parser has its own kinds.
+        raise UsageError(
+            f"{weights} cannot be streamed, and transformers cannot load it whole: {error}"
+        ) from error
     # transformers' annotation leaves the report out.
     model, report = cast("tuple[PreTrainedModel, dict[str, Iterable[str]]]", loaded)
+    if codes := [name for name, p in model.named_parameters() if _is_float8(p) and p.requires_grad]:
+        raise UsageError(
+            f"{weights} is quantised, so {listing(codes)} cannot be trained. Use an unquantised "
+            "checkpoint."
+        )
     if missing := sorted(report["missing_keys"]):
         warnings.warn(
             f"{weights} has no weights for {listing(missing, 12)}. They start from random values. "
@@ -156,15 +171,15 @@ def _load_unsharded(weights: Path) -> PreTrainedModel:
     return model
 
 
+def _is_float8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype.itemsize == 1
+
+
 def _can_stream(model: PreTrainedModel, weights: Path) -> bool:
-    """Whether safetensors files hold every parameter under one of its own names."""
-    if not any(weights.glob("*.safetensors")):
+    try:
+        return Weights(model, weights).can_fill_model()
+    except NotStreamable:
         return False
-    files = WeightFiles(weights, model.base_model_prefix)
-    names: dict[Tensor, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
-    return all(map(files.key, names.values()))
 
 
 def loss(model: torch.nn.Module, ids: Tensor) -> tuple[Tensor, int]:

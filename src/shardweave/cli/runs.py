@@ -113,6 +113,9 @@ class Run:
     def record_arithmetic(self, arithmetic: Arithmetic) -> None:
         self.write_description(self._read_description() | {"arithmetic": arithmetic._asdict()})
 
+    def lora_rank(self) -> int:
+        return int(self._read_description().get("lora_rank", 0))
+
     def signature(self) -> str:
         """A digest by which a checkpoint names its run. It leaves out the model's path."""
         saved = self._read_description()

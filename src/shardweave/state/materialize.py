@@ -16,7 +16,8 @@ from shardweave.state.initialize import ModelTensor, initialized
 from shardweave.state.parameter import Parameter
 from shardweave.state.placement import Placement
 from shardweave.state.sharding import Sharding
-from shardweave.state.weights import WeightFiles, adapters
+from shardweave.state.sources import Source
+from shardweave.state.weights import Weights
 
 _OCCASION = "loading the model's weights"
 
@@ -48,14 +49,15 @@ def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None
     if not is_late:
         unstored += sharding.buffers
     values: dict[ModelTensor, Tensor] = {}  # What this rank will store.
-    keys: dict[ModelTensor, str] = {}
+    sources: dict[ModelTensor, list[Source]] = {}
+    files = None
     with control.together(_OCCASION):
         _refuse_stray_meta_tensors(sharding)
         if weights is not None:
-            files = WeightFiles(weights, getattr(sharding.model, "base_model_prefix", ""))
-            keys = _keys(files, unstored, adapters(sharding.model))
-            values.update(_read(sharding, files, keys))
-        rest = [member for member in unstored if member not in keys]
+            files = Weights(sharding.model, weights)
+            sources = _sources(files, unstored)
+            values.update(_read(sharding, files, sources))
+        rest = [member for member in unstored if member not in sources]
         checksums = [_checksum(member, len(control.ranks)) for member in rest]
     agreed = _compare_with_other_ranks(sharding, rest, checksums)
     with control.together(_OCCASION):
@@ -65,13 +67,15 @@ def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None
     # Nothing can be refused from here on, so each original is freed as soon as it is sharded.
     for member in unstored:
         value = values.pop(member, None)
-        if member not in agreed.on_meta and member not in keys:
+        if member not in agreed.on_meta and member not in sources:
             value = _own_part_of_current(sharding, member, member in agreed.differing)
         if isinstance(member, Parameter):
             member.store(value if sharding.holds(member) else None, mesh, is_late=is_late)
         elif value is not None:
             vars(value).update(vars(member.tensor))
             member.put(value)
+    if files:
+        files.note_loaded()
     sharding.stored, sharding.census = True, Census(sharding.model)
 
 
@@ -142,32 +146,41 @@ def _checksum(member: ModelTensor, ranks: int) -> int | None:
     return zlib.crc32(_values(member).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def _keys(
-    files: WeightFiles, everything: Sequence[ModelTensor], new: Set[str]
-) -> dict[ModelTensor, str]:
-    """The key of each tensor that the files have. Quantised parameters are never read from them."""
+def _sources(files: Weights, everything: Sequence[ModelTensor]) -> dict[ModelTensor, list[Source]]:
+    """Those of each tensor that the files have. Quantised parameters are never read from them."""
     wanted = [
         member for member in everything if not (isinstance(member, Parameter) and member.encoding)
     ]
-    found = {m: files.key(m.names if isinstance(m, Parameter) else [m.name]) for m in wanted}
-    missing = [member for member, key in found.items() if key is None]
-    parameters = [member for member in missing if isinstance(member, Parameter)]
+    found = {member: sources for member in wanted if (sources := files.sources(_names(member)))}
+    files.refuse_quantised({member.tensor: sources for member, sources in found.items()})
+    for member, sources in found.items():
+        files.refuse_other_shape(member.name, member.tensor, sources)
+    missing = [member for member in wanted if member not in found]
     lost = [
-        member.name for member in parameters if member.tensor.is_meta or not any(found.values())
+        member.name
+        for member in missing
+        if isinstance(member, Parameter)
+        and (not found or (member.tensor.is_meta and not files.may_initialise(member.name)))
     ]
     if lost:
         raise UsageError(
-            f"{files.path} has no weights for {listing(lost)}. Check that the files belong to this "
+            f"{files.name} has no weights for {listing(lost)}. Check that the files belong to this "
             "model, and build any new module on the CPU, not on the meta device."
         )
-    if unset := [member.name for member in missing if _is_saved(member) and member.name not in new]:
+    absent = [member.name for member in missing if _is_saved(member)]
+    files.warn_of_stale_adapters(absent)
+    if unset := [name for name in absent if not files.is_expected_missing(name)]:
         warnings.warn(
-            f"{files.path} has no weights for {listing(unset, 12)}. They keep their initial values. "
+            f"{files.name} has no weights for {listing(unset, 12)}. They keep their initial values. "
             "If they are not new, check that the files belong to this model.",
             ShardweaveWarning,
             stacklevel=1,
         )
-    return {member: key for member, key in found.items() if key}
+    return found
+
+
+def _names(member: ModelTensor) -> Sequence[str]:
+    return member.names if isinstance(member, Parameter) else [member.name]
 
 
 def _is_saved(member: ModelTensor) -> bool:
@@ -175,17 +188,17 @@ def _is_saved(member: ModelTensor) -> bool:
 
 
 def _read(
-    sharding: Sharding, files: WeightFiles, keys: dict[ModelTensor, str]
+    sharding: Sharding, files: Weights, found: dict[ModelTensor, list[Source]]
 ) -> Iterator[tuple[ModelTensor, Tensor]]:
     mesh = sharding.mesh
-    for member, key in keys.items():
+    for member, sources in found.items():
         if not isinstance(member, Parameter) or sharding.holds(member):
             if isinstance(member, Parameter):
                 stored = member.placements.storage
             else:
                 stored = Placement(tuple(member.tensor.shape))
-            part = files.read(key, stored, mesh.coordinate)
-            yield member, part.to(mesh.device, member.tensor.dtype).contiguous()
+            dtype = member.tensor.dtype
+            yield member, files.read(sources, stored, mesh.coordinate, dtype, mesh.device)
 
 
 def _refuse_stray_meta_tensors(sharding: Sharding) -> None:

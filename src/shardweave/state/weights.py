@@ -1,83 +1,264 @@
-"""Reads just one rank's rows from Hugging Face safetensors files."""
+"""Matches the tensors of a model with those of a checkpoint's files, as `from_pretrained` would."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from shardweave.errors import UsageError, require
+from shardweave import _torch
+from shardweave.errors import ShardweaveWarning, UsageError, listing
+from shardweave.state import conversions, hub, wrappers
+from shardweave.state.conversions import Provenance
 from shardweave.state.placement import Placement
-
-_INDEX = "model.safetensors.index.json"
-
-
-def adapters(model: nn.Module) -> set[str]:
-    """The names of the tensors that PEFT has added, which a base model's files cannot have."""
-    return {
-        key
-        for name, layer in model.named_modules()
-        for attribute in getattr(layer, "adapter_layer_names", ())
-        if isinstance(added := getattr(layer, attribute, None), nn.Module)
-        for key in added.state_dict(prefix=f"{name}.{attribute}.")
-    }
+from shardweave.state.sources import Source, converted
+from shardweave.state.weight_files import NotStreamable, WeightFiles
+from shardweave.state.wrappers import Located, joined
 
 
-class _Entry(NamedTuple):
-    file: Path
-    shape: tuple[int, ...]
+class _Match(NamedTuple):
+    """One way to read the files for a transformers model."""
+
+    sources: dict[str, Source]  # By the names within that model.
+    used: list[conversions.Transform] | None
+    prefix: str  # What precedes the model's keys in the files.
 
 
-class WeightFiles:
-    """An index of the tensors in one safetensors file or a folder of them. It keeps no file open."""
+class Weights:
+    """What `weights=` names, as it applies to one model. Making one changes nothing in the model.
 
-    def __init__(self, path: str | PathLike[str], prefix: str = "") -> None:
-        """`prefix` is the name under which a model with a head keeps its base model."""
-        self._safetensors = require("safetensors", "weights")
-        self.path, self._prefix = Path(path), prefix
-        files = sorted(self.path.glob("*.safetensors")) if self.path.is_dir() else [self.path]
-        if not files or not files[0].exists():
-            raise UsageError(
-                f"{self.path} holds no .safetensors file. Pass such a file, or its folder."
-            )
-        self._entries: dict[str, _Entry] = {}
-        file = self.path / _INDEX
-        try:
-            if file.exists():
-                listed = json.loads(file.read_text())["weight_map"].values()
-                files = [self.path / Path(name).name for name in sorted(set(listed))]
-            for file in files:
-                with self._safetensors.safe_open(file, "pt") as opened:
-                    for key in opened.keys():  # noqa: SIM118
-                        self._entries[key] = _Entry(file, tuple(opened.get_slice(key).get_shape()))
-        except (self._safetensors.SafetensorError, OSError, ValueError, KeyError) as error:
-            raise UsageError(
-                f"Cannot read {file}: {error}. Download or export it again."
-            ) from error
+    Each transformers model within it gets the conversions of `from_pretrained`. Any other tensor is
+    found by its name, with or without the wrappers of PEFT and the base model's prefix.
+    """
+
+    def __init__(self, model: nn.Module, weights: str | PathLike[str]) -> None:
+        self.name = str(weights)
+        self._model, self._files = model, WeightFiles(hub.locate(weights))
+        self._config = self._files.settings("config.json")
+        self._base_names = wrappers.base_names(model)
+        self._converted: dict[str, Source] = {}  # By base name, as are the next three.
+        self._unsaved: set[str] = set()  # Buffers that transformers computes, and never loads.
+        self._expected_missing: set[str] = set()
+        self._new_heads: set[str] = set()
+        self._provenances: dict[nn.Module, Provenance] = {}
+        submodels = conversions.outermost_models(model)
+        for submodel in submodels:
+            self._match(submodel, self._is_saved_from(submodel.module, submodels))
+        self._taken = {key for source in self._converted.values() for key in source.keys}
+
+    def _is_saved_from(self, model: Any, submodels: Sequence[Located]) -> bool:
+        """Whether the files may be this model's own. Two architectures can share some names."""
+        types = {getattr(each.module.config, "model_type", None) for each in submodels}
+        return len(types) == 1 or model.config.model_type == self._config.get("model_type")
+
+    def _match(self, submodel: Located, may_be_own_files: bool) -> None:
+        model, tensors = submodel.module, {}
+        for each in wrappers.walk(model):
+            for attribute, tensor in _own_tensors(each.module) if each.is_base else ():
+                name = joined(each.base_path, attribute)
+                if _torch.is_saved_buffer(each.module, attribute):
+                    tensors[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                else:
+                    self._unsaved.add(joined(submodel.base_path, name))
+        prefixes = [f"{path}." for path in (submodel.path, submodel.base_path) if path]
+        prefixes += [""] if may_be_own_files else []
+        matches = [self._convert(model, tensors, prefix) for prefix in dict.fromkeys(prefixes)]
+        # On a draw the last wins, which is what `from_pretrained` would read.
+        best = max(reversed(matches), key=lambda match: len(match.sources))
+        is_state_dict = bool(best.prefix) or not self._config
+        if is_state_dict and self._has_own_names(submodel):
+            return  # Some conversions keep the name, and these tensors need none.
+        for name, source in best.sources.items():
+            self._converted[joined(submodel.base_path, name)] = source
+        if best.sources:
+            self._note_expected_gaps(submodel, list(tensors))
+            generation = self._files.settings("generation_config.json")
+            origin = str(self._files.path.parent) if self._files.path.is_file() else self.name
+            self._provenances[model] = Provenance(origin, best.used, generation)
+
+    def _convert(self, model: nn.Module, tensors: Mapping[str, Tensor], prefix: str) -> _Match:
+        keys = [key.removeprefix(prefix) for key in self._files.entries if key.startswith(prefix)]
+        loading = conversions.for_loading(model, tensors, keys)
+        sources = {}
+        for conversion in loading.conversions:
+            try:
+                sources.update(converted(self._files, prefix, conversion))
+            except UsageError:
+                self._refuse_if_declared_quantised()
+                raise
+        return _Match(sources, loading.used, prefix)
+
+    def _has_own_names(self, submodel: Located) -> bool:
+        """Whether the files hold each parameter under one of its names, and in its shape."""
+        entries, found = self._files.entries, {}
+        for name, tensor in submodel.module.named_parameters(submodel.path, remove_duplicate=False):
+            if name in self._base_names:
+                keys = (key for key in (name, self._base_names[name]) if key in entries)
+                is_there = any(entries[key].shape == tensor.shape for key in keys)
+                found[id(tensor)] = found.get(id(tensor), False) or is_there
+        return all(found.values())
+
+    def _note_expected_gaps(self, submodel: Located, names: Sequence[str]) -> None:
+        model: Any = submodel.module
+        saved_by = self._config.get("architectures")
+        is_other_class = bool(saved_by) and type(model).__name__ not in (saved_by or ())
+        has_head = hasattr(model, model.base_model_prefix)
+        for name in names:
+            if conversions.may_be_missing(model, name):
+                self._expected_missing.add(joined(submodel.base_path, name))
+            elif is_other_class and has_head and not name.startswith(f"{model.base_model_prefix}."):
+                self._new_heads.add(joined(submodel.base_path, name))
 
     def _spellings(self, name: str) -> Iterator[str]:
-        yield name
-        name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")  # Under PEFT.
-        for spelling in (name, name.removeprefix(f"{self._prefix}."), f"{self._prefix}.{name}"):
+        prefix = getattr(self._model, "base_model_prefix", "")
+        for spelling in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"):
             yield spelling
             yield spelling.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
 
-    def key(self, names: Iterable[str]) -> str | None:
-        """The key under which the files hold a tensor that goes by any of these names."""
-        return next(
-            (key for name in names for key in self._spellings(name) if key in self._entries), None
+    def _source(self, name: str) -> Source | None:
+        base_name = self._base_names.get(name)
+        if base_name in self._unsaved:
+            return None
+        keys = [name, *self._spellings(base_name)] if base_name else [name]
+        free = [key for key in keys if key in self._files.entries and key not in self._taken]
+        # The files of a wrapped model have a tensor for each copy of a module.
+        if base_name in self._converted and (name == base_name or name not in free):
+            return self._converted[base_name]
+        return Source.stored(self._files, free[0]) if free else None
+
+    def sources(self, names: Sequence[str]) -> list[Source]:
+        """What the files have for a tensor with these names. They may hold a tied one twice."""
+        found = filter(None, map(self._source, names))
+        by_content = {source.keys if _is_whole(source) else id(source): source for source in found}
+        return list(by_content.values())
+
+    def _is_adapter(self, name: str) -> bool:
+        return name not in self._base_names
+
+    def is_expected_missing(self, name: str) -> bool:
+        """Whether it is an adapter, or a tensor that the model says its files need not hold."""
+        return self._is_adapter(name) or self._base_names[name] in self._expected_missing
+
+    def may_initialise(self, name: str) -> bool:
+        """Whether complete files may lack this tensor, as those of another class lack a head."""
+        base_name = self._base_names.get(name)
+        return base_name in self._expected_missing or base_name in self._new_heads
+
+    def _refuse_if_declared_quantised(self) -> None:
+        if declared := self._config.get("quantization_config"):
+            raise self._quantised(f"with {declared.get('quant_method', 'an unnamed method')}")
+
+    def _quantised(self, how: str) -> NotStreamable:
+        return NotStreamable(
+            f"{self.name} is quantised ({how}), so its tensors are not the model's weights. Use an "
+            "unquantised checkpoint, or load it with from_pretrained and leave out weights=."
         )
 
-    def read(self, key: str, placement: Placement, coordinate: Mapping[str, int]) -> Tensor:
-        """The part of a tensor that the rank at `coordinate` stores."""
-        file, found = self._entries[key]
-        if found != placement.shape:
-            raise UsageError(
-                f"{key} has shape {found} in {file}, but {placement.shape} in the model. "
-                "Build the model from the configuration that belongs to these weights."
-            )
-        # Opened for each tensor, so that the mapped pages of earlier ones are given back.
-        with self._safetensors.safe_open(file, "pt") as opened:
-            return placement.part(opened.get_tensor(key), coordinate).clone()
+    def refuse_quantised(self, found: Mapping[Tensor, Sequence[Source]]) -> None:
+        """Raise if a cast would take quantised codes for weights. `found` is by the model's tensor."""
+        used = {key for sources in found.values() for source in sources for key in source.keys}
+        unused = {key: entry for key, entry in self._files.entries.items() if key not in used}
+        if any(_is_code(entry.dtype) for entry in unused.values()):
+            self._refuse_if_declared_quantised()
+        has_scales = any("scale" in key for key in unused)
+        for tensor, sources in found.items():
+            if not isinstance(tensor, nn.Parameter) or not tensor.is_floating_point():
+                continue
+            for source in sources:
+                dtype = source.like.dtype
+                if _is_code(dtype) and dtype != tensor.dtype:
+                    self._refuse_if_declared_quantised()
+                    if has_scales or not dtype.is_floating_point:
+                        raise self._quantised(f"{source.keys[0]} is {dtype}")
+
+    def refuse_other_shape(self, name: str, tensor: Tensor, sources: Sequence[Source]) -> None:
+        for source in sources:
+            if source.like.shape != tensor.shape:
+                made = "" if source.keys == (name,) else f" (from {listing(source.keys, 2)})"
+                raise UsageError(
+                    f"{name} has shape {tuple(source.like.shape)} in {self.name}{made}, but "
+                    f"{tuple(tensor.shape)} in the model. Build the model from the configuration "
+                    "that belongs to these weights."
+                )
+
+    def read(
+        self,
+        sources: Sequence[Source],
+        placement: Placement,
+        coordinate: Mapping[str, int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Tensor:
+        """The part of a tensor that the rank at `coordinate` stores, on which `sources` must agree."""
+        first, *others = sources
+        part = first.read(placement, coordinate, dtype, device)
+        for other in others:
+            twin = other.read(placement, coordinate, dtype, device)
+            if not torch.equal(part.view(-1).view(torch.uint8), twin.view(-1).view(torch.uint8)):
+                raise NotStreamable(
+                    f"The model ties {first.keys[0]} to {other.keys[0]}, but they differ in "
+                    f"{self.name}. Untie them before sharding: set tie_word_embeddings=False, or "
+                    "assign one of them a new nn.Parameter."
+                )
+        return part
+
+    def warn_of_stale_adapters(self, missing: Sequence[str]) -> None:
+        """Some adapters start from values of the base weights, which are now being replaced."""
+        if not any(map(self._is_adapter, missing)):
+            return
+        for module in self._model.modules():
+            configs = vars(module).get("peft_config", {})
+            if causes := [cause for each in configs.values() for cause in _uses_of_base(each)]:
+                warnings.warn(
+                    f"Because of {causes[0]}, PEFT has initialised its adapters from the weights that "
+                    f"{self.name} now replaces. Load the base model with from_pretrained first.",
+                    ShardweaveWarning,
+                    stacklevel=1,
+                )
+                return
+
+    def can_fill_model(self) -> bool:
+        """Whether they give every parameter that they should. It raises as `read` would for ties."""
+        names: dict[Tensor, list[str]] = {}
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            names.setdefault(parameter, []).append(name)
+        found = {parameter: self.sources(names[parameter]) for parameter in names}
+        self.refuse_quantised(found)
+        for parameter, sources in found.items():
+            self.refuse_other_shape(names[parameter][0], parameter, sources)
+            if len(sources) > 1:
+                whole = Placement(tuple(parameter.shape))
+                self.read(sources, whole, {}, sources[0].like.dtype, torch.device("cpu"))
+        return all(found[each] or self.may_initialise(names[each][0]) for each in names)
+
+    def note_loaded(self) -> None:
+        """Remember the files' layout and origin, for `export`."""
+        conversions.provenances.update(self._provenances)
+
+
+def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    slots = _torch.parameter_slots(module) | _torch.buffer_slots(module)
+    return ((attribute, tensor) for attribute, tensor in slots.items() if tensor is not None)
+
+
+def _is_whole(source: Source) -> bool:
+    """Whether it is one stored tensor as it is."""
+    return len(source.keys) == 1 and source.files.entries[source.keys[0]].shape == source.like.shape
+
+
+def _is_code(dtype: torch.dtype) -> bool:
+    """Whether quantisers store weights in it. Indices and masks have other dtypes."""
+    if dtype.is_floating_point:
+        return dtype.itemsize == 1
+    return not dtype.is_complex and dtype not in (torch.bool, torch.int64)
+
+
+def _uses_of_base(peft_config: object) -> Iterator[str]:
+    for option in ("use_dora", "trainable_token_indices"):
+        if getattr(peft_config, option, None):
+            yield option
+    method = getattr(peft_config, "init_lora_weights", True)
+    if isinstance(method, str) and method not in ("gaussian", "orthogonal", "eva"):
+        yield f"init_lora_weights={method!r}"
