@@ -79,24 +79,30 @@ def _prepare(
 def _default_format(folder: Path) -> SavedFormat | None:
     """That of a new model with the folder's configuration, if transformers has its class."""
     require("transformers", "train")
-    model = conversions.empty_model(folder)
+    try:
+        model = conversions.empty_model(folder)
+    except Exception as error:  # A constructor may raise anything, or need another library.
+        _warn_of_own_names(f"transformers cannot build the checkpoint's model ({error})")
+        return None
     return conversions.saved_format(model) if model else None
 
 
 def _transforms(saved: SavedFormat, folder: Path) -> list[conversions.Transform]:
-    require("transformers", "train")
     found = conversions.find_transforms(saved)
     if found is None and (default := _default_format(folder)):
         found = conversions.find_transforms(default)
     if found is None:
-        warnings.warn(
-            f"This transformers lacks conversions that {saved['architecture']} was loaded with, so "
-            "its tensors keep the model's own names. To get the hub's, export with the release "
-            "that trained it.",
-            ShardweaveWarning,
-            stacklevel=1,
-        )
+        _warn_of_own_names(f"transformers lacks conversions that {saved['architecture']} had")
     return found or []
+
+
+def _warn_of_own_names(cause: str) -> None:
+    warnings.warn(
+        f"{cause}, so the tensors keep the model's own names. If the hub's differ, export with the "
+        "libraries that trained it.",
+        ShardweaveWarning,
+        stacklevel=1,
+    )
 
 
 def _kept_names(tensors: ModelTensors, saved: SavedFormat) -> Iterator[str]:

@@ -82,7 +82,7 @@ def may_be_missing(model: Any, name: str) -> bool:
 
 def _has_tables() -> bool:
     """They came with transformers 5. Before it, files had the model's own names."""
-    return importlib.util.find_spec(_ENGINE) is not None
+    return all(map(importlib.util.find_spec, ("transformers", _ENGINE)))
 
 
 class _Unwrapped:

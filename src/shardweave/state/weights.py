@@ -44,27 +44,46 @@ class Weights:
         self._new_heads: set[str] = set()
         self._provenances: dict[nn.Module, Provenance] = {}
         submodels = conversions.outermost_models(model)
+        self._model_types = {_model_type(each.module) for each in submodels}
         for submodel in submodels:
-            self._match(submodel, self._is_saved_from(submodel.module, submodels))
+            self._match(submodel)
         self._taken = {key for source in self._converted.values() for key in source.keys}
 
-    def _is_saved_from(self, model: Any, submodels: Sequence[Located]) -> bool:
-        """Whether the files may be this model's own. Two architectures can share some names."""
-        types = {getattr(each.module.config, "model_type", None) for each in submodels}
-        return len(types) == 1 or model.config.model_type == self._config.get("model_type")
-
-    def _match(self, submodel: Located, may_be_own_files: bool) -> None:
-        model, tensors = submodel.module, {}
-        for each in wrappers.walk(model):
+    def _saved_tensors(self, submodel: Located) -> dict[str, Tensor]:
+        """By their names within it, on the meta device. Its other buffers are noted as unsaved."""
+        tensors = {}
+        for each in wrappers.walk(submodel.module):
             for attribute, tensor in _own_tensors(each.module) if each.is_base else ():
                 name = joined(each.base_path, attribute)
                 if _torch.is_saved_buffer(each.module, attribute):
                     tensors[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 else:
                     self._unsaved.add(joined(submodel.base_path, name))
-        prefixes = [f"{path}." for path in (submodel.path, submodel.base_path) if path]
-        prefixes += [""] if may_be_own_files else []
-        matches = [self._convert(model, tensors, prefix) for prefix in dict.fromkeys(prefixes)]
+        return tensors
+
+    def _as_own_files(self, submodel: Located, tensors: Mapping[str, Tensor]) -> _Match:
+        """The match if this model alone was saved. It is empty if the files are another's."""
+        model, saved_type = submodel.module, self._config.get("model_type")
+        if saved_type in self._model_types and saved_type != _model_type(model):
+            return _Match({}, None, "")
+        keys = list(self._files.entries)
+        if submodel.base_path and not self._config:  # Those of the holder's tensors are not its.
+            own = set(self._base_names.values())
+            keys = [key for key in keys if key not in own]
+        match = self._convert(model, tensors, "", keys)
+        # Architectures share some names, so among several only a full match tells whose they are.
+        is_open = len(self._model_types) > 1 and saved_type not in self._model_types
+        if is_open and not match.sources.keys() >= tensors.keys():
+            return _Match({}, None, "")
+        return match
+
+    def _match(self, submodel: Located) -> None:
+        model, tensors = submodel.module, self._saved_tensors(submodel)
+        matches = []
+        for prefix in dict.fromkeys(f"{p}." for p in (submodel.path, submodel.base_path) if p):
+            keys = [k.removeprefix(prefix) for k in self._files.entries if k.startswith(prefix)]
+            matches.append(self._convert(model, tensors, prefix, keys))
+        matches.append(self._as_own_files(submodel, tensors))
         # On a draw the last wins, which is what `from_pretrained` would read.
         best = max(reversed(matches), key=lambda match: len(match.sources))
         is_state_dict = bool(best.prefix) or not self._config
@@ -78,8 +97,10 @@ class Weights:
             origin = str(self._files.path.parent) if self._files.path.is_file() else self.name
             self._provenances[model] = Provenance(origin, best.used, generation)
 
-    def _convert(self, model: nn.Module, tensors: Mapping[str, Tensor], prefix: str) -> _Match:
-        keys = [key.removeprefix(prefix) for key in self._files.entries if key.startswith(prefix)]
+    def _convert(
+        self, model: nn.Module, tensors: Mapping[str, Tensor], prefix: str, keys: Sequence[str]
+    ) -> _Match:
+        """`keys` are those of the files, without `prefix`."""
         loading = conversions.for_loading(model, tensors, keys)
         sources = {}
         for conversion in loading.conversions:
@@ -199,8 +220,8 @@ class Weights:
             if not torch.equal(part.view(-1).view(torch.uint8), twin.view(-1).view(torch.uint8)):
                 raise NotStreamable(
                     f"The model ties {first.keys[0]} to {other.keys[0]}, but they differ in "
-                    f"{self.name}. Untie them before sharding: set tie_word_embeddings=False, or "
-                    "assign one of them a new nn.Parameter."
+                    f"{self.name}. Untie them before sharding, as from_pretrained would: assign one "
+                    "of them a new nn.Parameter, or build the model with tie_word_embeddings=False."
                 )
         return part
 
@@ -236,6 +257,10 @@ class Weights:
     def note_loaded(self) -> None:
         """Remember the files' layout and origin, for `export`."""
         conversions.provenances.update(self._provenances)
+
+
+def _model_type(model: Any) -> str:
+    return str(model.config.model_type)
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

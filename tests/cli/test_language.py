@@ -1,0 +1,34 @@
+"""Which of a model's files `train` streams, and which transformers has to load whole."""
+
+import pytest
+import torch
+from pretrained import llama, mixtral, randomised, tensors_in
+from reference import close
+
+from shardweave.cli import language
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_converted_weights_are_left_to_stream(lora_rank, tmp_path):
+    mixtral().save_pretrained(tmp_path)
+    built = language.build(str(tmp_path), lora_rank)
+    assert built.weights == tmp_path and built.model.lm_head.weight.is_meta
+
+
+def test_an_old_pickle_is_loaded_whole(tmp_path):
+    model = randomised(llama())
+    model.config.save_pretrained(tmp_path)
+    file = tmp_path / "pytorch_model.bin"
+    torch.save(model.state_dict(), file, _use_new_zipfile_serialization=False)
+    built = language.build(str(tmp_path), 0)
+    assert built.weights is None and built.is_pretrained
+    close(built.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_tie_that_the_files_contradict_is_dropped_as_transformers_does(tmp_path):
+    model = randomised(llama(tie_word_embeddings=False))
+    model.save_pretrained(tmp_path)
+    model.config.tie_word_embeddings = True
+    model.config.save_pretrained(tmp_path)
+    built = language.build(str(tmp_path), 0)
+    close(built.model.state_dict(), tensors_in(tmp_path), rtol=0, atol=0)
