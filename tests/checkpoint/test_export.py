@@ -167,6 +167,7 @@ def test_the_adapters_of_an_earlier_releases_run_are_merged(tmp_path):
     ("config", "cause"),
     [
         (peft.LoraConfig(target_modules=["lm_head"]), r"embed_tokens\.weight is tied to lm_head"),
+        (peft.LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True), "is tied to"),
         (peft.LoraConfig(target_modules=["embed_tokens"], use_dora=True), "DoraEmbeddingVariant"),
         (peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[1]), "TrainableTok"),
         (peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[]), "of the type IA3"),

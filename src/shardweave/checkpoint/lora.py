@@ -141,6 +141,7 @@ def _delta(update: Update, read: Callable[[str], Tensor], shape: torch.Size) -> 
     dtype, layout = b.dtype, update["layout"]
     exact = torch.promote_types(dtype, torch.float32)
     a, b = read(update["a"]).to(exact), b.to(exact)
+    product: Tensor
     if layout in ("experts", "transposed experts"):
         # A's rows go expert by expert, and B's columns rank by rank.
         product = b.unflatten(1, (-1, shape[0])).permute(2, 0, 1) @ a.unflatten(0, (shape[0], -1))

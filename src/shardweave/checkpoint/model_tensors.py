@@ -26,7 +26,7 @@ class ModelTensors:
         self._updates: dict[str, list[lora.Update]] = {}
         if description and description["quantised"]:
             raise UsageError(
-                f"{checkpoint.path} holds quantised weights: {listing(description['quantised'])}. "
+                f"{checkpoint.path} holds quantised weights: {listing(description['quantised'], 3)}. "
                 "They cannot be exported or merged. Load it into the model, and save that."
             )
         adapters = description["adapters"] if description else None

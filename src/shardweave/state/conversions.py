@@ -128,6 +128,8 @@ class Conversion:
                 f"transformers cannot convert {listing(self.sources, 3)} to {self.name}: {error}. "
                 "Check that the tensors are complete, and belong to this configuration."
             ) from error
+        if isinstance(results, tuple):  # The first releases of transformers 5 add a report.
+            results = results[0]
         return {
             _renamed(name, self.renamings): value[0] if isinstance(value, list) else value
             for name, value in results.items()

@@ -113,7 +113,8 @@ class Weights:
 
     def _has_own_names(self, submodel: Located) -> bool:
         """Whether the files hold each parameter under one of its names, and in its shape."""
-        entries, found = self._files.entries, {}
+        entries = self._files.entries
+        found: dict[int, bool] = {}  # A tied parameter needs only one of its names.
         for name, tensor in submodel.module.named_parameters(submodel.path, remove_duplicate=False):
             if name in self._base_names:
                 keys = (key for key in (name, self._base_names[name]) if key in entries)
@@ -247,10 +248,10 @@ class Weights:
             names.setdefault(parameter, []).append(name)
         found = {parameter: self.sources(names[parameter]) for parameter in names}
         self.refuse_quantised(found)
-        for parameter, sources in found.items():
-            self.refuse_other_shape(names[parameter][0], parameter, sources)
+        for tensor, sources in found.items():
+            self.refuse_other_shape(names[tensor][0], tensor, sources)
             if len(sources) > 1:
-                whole = Placement(tuple(parameter.shape))
+                whole = Placement(tuple(tensor.shape))
                 self.read(sources, whole, {}, sources[0].like.dtype, torch.device("cpu"))
         return all(found[each] or self.may_initialise(names[each][0]) for each in names)
 
