@@ -17,7 +17,7 @@ PYTEST = pytest -q
 
 .PHONY: demo lint test test-commands test-examples test-installs test-torchrec test-xla test-all \
 	test-gpu $(VERSIONS:%=test-torch-%) $(VERSIONS:%=test-short-%) bench bench-all bench-torchrec \
-	bench-gpu
+	bench-gpu bench-sweep
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -71,6 +71,15 @@ $(VERSIONS:%=.venv-%/ready): .venv-%/ready: .venv/ready
 	$(UV) pip install --quiet --python $(@D) -e . torch==$*.0 $(ALSO) $(TESTING)
 	touch $@
 
+# timm imports torchvision, which works only beside the build of torch that it was made for. So the
+# two are installed together, and torch's pin is left out.
+.venv-sweep/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v ^torch== constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --no-compile -c $(@D)/constraints.txt \
+		torch==2.14.1 torchvision==0.29.1 transformers timm diffusers
+	touch $@
+
 test-torchrec: .venv-torchrec/ready
 	.venv-torchrec/bin/python -m $(PYTEST) tests/integrations/test_torchrec.py
 
@@ -88,6 +97,9 @@ bench: .venv/ready
 
 bench-torchrec: .venv-torchrec/ready
 	.venv-torchrec/bin/python benchmarks/recommendation.py
+
+bench-sweep: .venv-sweep/ready
+	PYTHONPATH=$(CURDIR)/src .venv-sweep/bin/python benchmarks/sweep.py $(FLAGS)
 
 bench-all: .venv/ready
 	@missed=0; for name in data_parallel pipelines schedules compile_backend planner checkpoints \

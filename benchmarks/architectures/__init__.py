@@ -1,0 +1,19 @@
+"""Tiny configurations of published architectures, with random weights, by name.
+
+A library is imported only when one of its cases is built.
+"""
+
+from . import diffusers_models, speech, text, timm_models, vision, vision_language
+from .case import Case
+
+_MODULES = {
+    "transformers": (text, vision_language, speech, vision),
+    "timm": (timm_models,),
+    "diffusers": (diffusers_models,),
+}
+CASES = {
+    name: Case(library, recipe)
+    for library, modules in _MODULES.items()
+    for module in modules
+    for name, recipe in module.RECIPES.items()
+}
