@@ -103,4 +103,4 @@ bench-sweep: .venv-sweep/ready
 
 bench-all: .venv/ready
 	@missed=0; for name in data_parallel pipelines schedules compile_backend planner checkpoints \
-		fault_drill; do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
+		streaming lengths fault_drill; do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed

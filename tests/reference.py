@@ -56,6 +56,16 @@ class Twins:
             close(loss, expected.detach().float(), "loss", **tolerances)
         self.check_gradients(**tolerances)
 
+    def check_parts(self, parts, **tolerances):
+        """One step from zero gradients, with these micro-batches dealt evenly to the data ranks."""
+        for model in self.both():
+            model.zero_grad()
+        expected = torch.stack([self.loss_fn(self.reference, part) for part in parts]).mean()
+        expected.backward()
+        index, count = sw.data_rank(self.mesh)
+        close(self.step(microbatches=parts[index::count]), expected.detach(), "loss", **tolerances)
+        self.check_gradients(**tolerances)
+
     def check_gradients(self, **tolerances):
         held = dict(self.model.named_parameters(remove_duplicate=False))
         everywhere = [None] * torch.distributed.get_world_size()

@@ -355,10 +355,6 @@ def is_in_functional_call() -> bool:
     return is_called_from(stateless._functional_call)
 
 
-def is_converting_module() -> bool:
-    return is_called_from(torch.nn.Module._apply)
-
-
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 

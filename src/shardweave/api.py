@@ -38,7 +38,7 @@ def shard(
 ) -> Model:
     """Shard `model` in place for your own `loss.backward()` loop, and return it.
 
-    Gradients are averaged over data ranks. `weights` is a safetensors file or folder to read
+    Gradients are averaged over data ranks. `weights` is a file, a folder or a hub name to read
     straight into the shards. The last two arguments are for a torch_xla mesh.
     """
     if xla.is_mesh(mesh):

@@ -416,16 +416,6 @@ def test_a_fall_back_refuses_what_it_cannot_honour():
         stepper("parallelize", Stack(1), counting, features(2), mesh, recompute="full")
 
 
-@on_ranks(1)
-def test_micro_batches_on_different_paths_warn():
-    def loss_fn(model, batch):
-        return mean_square(model.layers[batch[1]], batch[0])
-
-    step = stepper("parallelize", Stack(2), loss_fn, (features(2), 0), sw.init(device="cpu"))
-    with eagerly("different paths"):
-        step(microbatches=[(features(2), 0), (features(2), 1)])
-
-
 class Dropping(Stack):
     def forward(self, x):
         for layer in self.layers:

@@ -84,16 +84,15 @@ class Optional(Stack):
         return super().forward(self.twin(x) if rank() else self.encoder(x))
 
 
-def diverge(mode):
+def diverge():
     mesh = sw.init(device="cpu")
     wrap = sw.wrap.by_name(["encoder", "twin"])
-    step = stepper(mode, Optional(), mean_square, features(2), mesh, wrap=wrap)
+    step = stepper("shard", Optional(), mean_square, features(2), mesh, wrap=wrap)
     step(features(2))
 
 
-@both_ways
-def test_different_paths_of_equal_size_never_swap_data(mode):
-    for error in errors_of(2, diverge, mode=mode):
+def test_different_paths_of_equal_size_never_swap_data():
+    for error in errors_of(2, diverge):
         assert "different paths" in error and "encoder" in error and "rank 0" in error
 
 

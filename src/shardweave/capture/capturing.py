@@ -14,6 +14,7 @@ from shardweave.capture.example import CaptureTarget, Example
 from shardweave.capture.failures import ChangesState, FirstCall
 from shardweave.capture.guards import Snapshot, first_change
 from shardweave.capture.journal import Journal
+from shardweave.capture.obstacles import Obstructed
 from shardweave.capture.tracing import Trace, trace
 from shardweave.errors import CaptureError
 
@@ -85,7 +86,13 @@ def _refuse_lasting_effects(
     """Tell a cache or a stash, which are harmless, from state that one call leaves the next."""
     is_named = before.facts != after.facts
     changed = first_change(before.facts, after.facts) if is_named else "a tensor"
-    again = trace(target, example, journal)
+    first_call = target.refusal(
+        FirstCall, f"this call leaves state that later ones use ({changed})"
+    )
+    try:
+        again = trace(target, example, journal)
+    except Obstructed:
+        raise first_call from None
     last = target.snapshot()
     if last.facts != after.facts or (again.leftovers and not last.same_tensors(after)):
         raise target.refusal(ChangesState, f"each call changes Python state ({changed})")
@@ -98,4 +105,4 @@ def _refuse_lasting_effects(
         earlier = trace(target, as_written, journal)
         is_alike = audit.varying_part(earlier.graph) == audit.varying_part(later.graph)
     if not is_alike:
-        raise target.refusal(FirstCall, f"this call leaves state that later ones use ({changed})")
+        raise first_call

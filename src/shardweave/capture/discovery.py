@@ -53,7 +53,9 @@ def _past(error: Obstructed, target: CaptureTarget, example: Example, journal: J
         return replace(findings, assertions={**findings.assertions, site: assertion})
     enclosing = []
     if isinstance(obstacle, FixesSize):
-        enclosing = names.ancestors(obstacle.module or "")[:1]
+        module = obstacle.module or ""  # Only a part of one segment is worth giving up for this.
+        is_cut = any(each != module and names.is_within(each, module) for each in target.boundaries)
+        enclosing = [] if is_cut else [module]
     # A step that runs eagerly lets all ranks share one draw, as one process would have.
     elif isinstance(obstacle, ReadsActivation) and (target.needs_graph or not obstacle.is_chance):
         enclosing = names.ancestors(obstacle.module or "")
@@ -106,8 +108,8 @@ def _may_be_eager(target: CaptureTarget, name: str) -> bool:
 def _alike(model: nn.Module, name: str) -> list[str]:
     """The same module in every block, which spares a trace for each."""
 
-    def kind(name: str, module: nn.Module) -> tuple[str, str]:
-        return re.sub(r"\b\d+\b", "*", name), type(module).__qualname__
+    def kind(name: str, module: nn.Module) -> tuple[str, set[str]]:
+        return re.sub(r"\b\d+\b", "*", name), {type(m).__qualname__ for m in module.modules()}
 
     wanted = kind(name, model.get_submodule(name))
     return [each for each, module in model.named_modules() if kind(each, module) == wanted]

@@ -36,10 +36,6 @@ class FirstCall(ChangesState):
     """The step sets something up. Once it has run for real, it may be captured."""
 
 
-class Unsettled(CaptureError):
-    """This batch would need yet another graph. Later ones may fit those that exist."""
-
-
 class Fatal(CaptureError):
     """Running eagerly would not help."""
 

@@ -34,6 +34,12 @@ _MOST_ATTEMPTS = 3
 _FIRST_RETRY = 64  # Such batches, after which one is captured again. Then it is twice as many.
 
 
+class Unsettled(CaptureError):
+    """A micro-batch would need yet another graph. Later ones may fit those that exist."""
+
+    graphs: Sequence[CapturedGraph]  # Of the step's other micro-batches, and those that nearly fit.
+
+
 class _Query(NamedTuple):
     """A micro-batch, with all that decides which graph it needs."""
 
@@ -68,8 +74,12 @@ class GraphCache:
         microbatches: Sequence[Microbatch],
         training: bool,
         step: int = 0,
+        insists: bool = False,
     ) -> list[GraphCall]:
-        """`step` counts the steps from 1, and is 0 for an example that will not run."""
+        """`step` counts the steps from 1, and is 0 for an example that will not run.
+
+        Unless it `insists`, it raises `Unsettled` rather than capture what is unlikely to recur.
+        """
         sharding = target.sharding
         hardware = sharding.mesh.hardware
         state = target.snapshot()
@@ -83,7 +93,7 @@ class GraphCache:
             settings,
             *state.facts,
         ]
-        calls = []
+        calls, nearest = [], list[CapturedGraph]()
         for data, share in microbatches:
             passed = [torch.full((), share, device=hardware.place), *batches.tensors_in(data)]
             own = [batches.on_device(tensor, hardware) for tensor in passed]
@@ -94,7 +104,15 @@ class GraphCache:
             query = _Query(
                 target, data, passed, inputs, shapes, common + rest.facts, training, step
             )
-            calls.append(self._call_for(query))
+            try:
+                calls.append(self._call_for(query, insists or target.needs_graph))
+            except Unsettled as error:
+                nearest += error.graphs
+        if nearest:
+            reason = "its graph depends on sizes or values that keep changing"
+            unsettled = Unsettled(*target.refusal(CaptureError, reason).args)
+            unsettled.graphs = [*nearest, *(call.captured for call in calls)]
+            raise unsettled
         return calls
 
     def rule_out(self, modules: Sequence[str], reason: str) -> None:
@@ -102,7 +120,7 @@ class GraphCache:
         self._unfit |= dict.fromkeys(modules, reason)
         self.graphs = [each for each in self.graphs if each.graph.eager.keys().isdisjoint(modules)]
 
-    def _call_for(self, query: _Query) -> GraphCall:
+    def _call_for(self, query: _Query, insists: bool) -> GraphCall:
         family = [each for each in self.graphs if each.facts == query.facts]
         call = next(filter(None, map(query.bound_to, family)), None)
         if call:
@@ -111,7 +129,7 @@ class GraphCache:
             if found.trail.is_due(query.step) and not self._passes_audit(found.trail, query):
                 family.remove(found)
                 call = None
-        call = call or query.bound_to(self._capture(query, family))
+        call = call or query.bound_to(self._capture(query, family, insists))
         if call is None:  # A NaN equals nothing, not even what was traced.
             raise query.target.refusal(
                 CaptureError, "it reads a value that differs at each reading"
@@ -154,7 +172,9 @@ class GraphCache:
             raise refusal
         return False
 
-    def _capture(self, query: _Query, family: Sequence[CapturedGraph]) -> CapturedGraph:
+    def _capture(
+        self, query: _Query, family: Sequence[CapturedGraph], insists: bool
+    ) -> CapturedGraph:
         """`family` are the graphs that differ from the one wanted only in their tensors."""
         ones = None
         if not self._is_imagined:
@@ -162,8 +182,11 @@ class GraphCache:
         varying = _varying_sizes(query.shapes, [each.shapes for each in family])
         attempt = Attempt(varying, ones)
         earlier = sum(each.trail.attempt == attempt for each in family)
-        if earlier >= _MOST_ATTEMPTS and not query.target.needs_graph:
-            self._refuse_unless_due(query)
+        is_hopeless = earlier >= _MOST_ATTEMPTS and not self._is_retry_due()
+        if is_hopeless and not insists:
+            unsettled = Unsettled()
+            unsettled.graphs = family
+            raise unsettled
         self.captures += 1
         if self.captures == MOST_COMPILED:
             cause = "a shape or an optimizer's setting"
@@ -190,19 +213,17 @@ class GraphCache:
             general.append(replace(fixed, varying=varying, is_symbolic=True))
         if varying and earlier:
             general.insert(0, replace(general[0], keeps_sizes_free=True))
-        for example in general:
+        for example in () if is_hopeless else general:  # Symbols make a trace several times slower.
             try:
                 return self._capture_with(query, example, attempt)
             except (CaptureError, RuntimeError, TypeError, NotImplementedError):
                 pass  # Not all code takes symbolic sizes. A fault of its own shows again below.
         return self._capture_with(query, fixed, attempt)
 
-    def _refuse_unless_due(self, query: _Query) -> None:
+    def _is_retry_due(self) -> bool:
         """Ever rarer captures cost little, and in time cover any batches that do come back."""
         self._misses += 1
-        if self._misses < _FIRST_RETRY or self._misses.bit_count() > 1:
-            reason = "its graph depends on sizes or values that keep changing"
-            raise query.target.refusal(failures.Unsettled, reason)
+        return self._misses >= _FIRST_RETRY and self._misses.bit_count() == 1
 
     def _capture_with(self, query: _Query, example: Example, attempt: Attempt) -> CapturedGraph:
         trace, example, optimizers, stashes = capturing.capture(query.target, example)

@@ -1,6 +1,7 @@
-"""Operators that take activations, though only their other operands decide a shape or a branch.
+"""Other ways to write operators that read values, so that they read fewer of them, or none.
 
-Each is rewritten so that those operands are read by themselves, as they may stem from the batch.
+Most take activations, though only a mask or a length decides their shape. That operand is then
+read by itself, as it may stem from the batch.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,12 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from shardweave import _torch
 from shardweave.capture.recorder import Recorder
 from shardweave.ir import Node, Opaque, TensorMeta, aten
+from shardweave.state.tensors.operands import tensors_in
 
 _CTC, _CTC_BACKWARD = _torch.CTC_LOSS
+_LISTS = (list, tuple)
 
 
 def rewritten(
@@ -88,3 +92,31 @@ def _ctc_loss(
     metas = [TensorMeta.contiguous(shape, log_probs.dtype, log_probs.device) for shape in shapes]
     operands = log_probs, targets, lengths, counts, *rest
     return tuple(recorder.run_opaque(Uncompiled(_CTC), operands, metas))
+
+
+class StackedScalars(TorchFunctionMode):
+    """`torch.tensor([a, b])` reads its tensors' values where no operator shows. This stacks them."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_list = function in (torch.tensor, torch.as_tensor) and args and type(args[0]) in _LISTS
+        if not is_list or not any(isinstance(t, _torch.FakeTensor) for t in tensors_in(args[0])):
+            return function(*args, **kwargs)
+        with _torch.without_dispatch_modes():  # Torch decides the dtype, the device and any error.
+            blanks = _torch.pytree.tree_map(_blank, args[0])
+            like = function(blanks, *args[1:], **kwargs)
+        entries = [
+            each.detach().reshape(()).to(like.device, like.dtype)
+            if isinstance(each, Tensor)
+            else torch.full((), each, dtype=like.dtype, device=like.device)
+            for each in _torch.pytree.tree_leaves(args[0])
+        ]
+        return torch.stack(entries).view(like.shape).requires_grad_(like.requires_grad)
+
+
+def _blank(item: object) -> object:
+    if isinstance(item, Tensor):
+        return torch.zeros(list(map(int, item.shape)), dtype=item.dtype)
+    return _torch.example_value(item)

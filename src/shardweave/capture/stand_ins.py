@@ -85,8 +85,7 @@ class StandIns:
         """Raise if the step has done to a parameter what a graph cannot repeat."""
         trained = {parameter for parameter, _ in self._gradients}
         for parameter, fake in self._parameters.items():
-            module, attribute = parameter.slots[0]
-            is_replaced = _torch.parameter_slots(module).get(attribute) is not fake
+            is_replaced = parameter.registered is not fake
             if self._recorder.has_new_data(fake) or (is_replaced and not parameter.encoding):
                 raise CaptureError(f"it gives the parameter {parameter.name} new data")
             if any(_torch.gradient_hooks(fake)):
@@ -107,9 +106,7 @@ class WithoutGradients(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         is_attribute = getattr(getattr(function, "__self__", None), "__name__", None) == "grad"
-        # `Module.to` would convert any gradient too, and is often called with nothing to do.
-        is_use = is_attribute and not _torch.is_converting_module()
-        if is_use and (name := self._stand_ins.name_of(args[0])):
+        if is_attribute and (name := self._stand_ins.name_of(args[0])):
             raise CaptureError(f"it uses the .grad of {name}")
         return function(*args, **kwargs or {})
 
@@ -117,12 +114,5 @@ class WithoutGradients(TorchFunctionMode):
 @contextlib.contextmanager
 def standing_in(sharding: Sharding, recorder: Recorder) -> Iterator[StandIns]:
     """The model holds stand-ins in here, and its own tensors again afterwards."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, sharding, "stored", sharding.stored)
-        sharding.stored = False
-        for parameter in sharding.parameters:
-            module, attribute = parameter.slots[0]
-            stack.callback(parameter.put, _torch.parameter_slots(module)[attribute])
-        for buffer in sharding.buffers:
-            stack.callback(buffer.put, buffer.tensor)
+    with sharding.standing_in(sharding.parameters, sharding.buffers):
         yield StandIns(sharding, recorder)

@@ -18,6 +18,7 @@ from shardweave.capture.journal import Journal
 from shardweave.capture.obstacles import Obstructed
 from shardweave.capture.origins import Origins
 from shardweave.capture.recorder import Recorder
+from shardweave.capture.shaping import StackedScalars
 from shardweave.capture.stand_ins import WithoutGradients, standing_in
 from shardweave.capture.values import Found, Values
 from shardweave.errors import ShardweaveWarning, UsageError
@@ -135,6 +136,7 @@ class _Tracer:
             _torch.fake_tracing(recorder.mode),
             recorder,
             WithoutGradients(stand_ins),
+            StackedScalars(),
             contextlib.nullcontext() if example.ones is None else self._attention,
         ):
             stand_ins.decode()

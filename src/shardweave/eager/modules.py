@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from shardweave import _torch
 from shardweave.eager import leaves, randomness, recomputing, traced
 from shardweave.eager.engine import Engine
-from shardweave.errors import UsageError
+from shardweave.errors import CaptureError, UsageError
 from shardweave.state import serialization
 from shardweave.state.adoption import refresh
 from shardweave.state.sharding import BINDING, Place, Sharding
@@ -27,7 +27,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _SUBCLASSED = "_shardweave_subclass"
-_LOCAL_METHODS = ("__repr__", "get_parameter", "register_parameter", "state_dict", "_apply")
+_LOCAL_METHODS = ("__repr__", "get_parameter", "register_parameter", "state_dict")
 # Set in those methods, which must see the parameter itself, even in a forward pass or a pipeline.
 _as_stored = contextvars.ContextVar("as_stored", default=False)
 
@@ -222,6 +222,26 @@ def _without_gathering(method: Callable[_P, _T]) -> Callable[_P, _T]:
     return local
 
 
+def _converting(original: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+    """Some models call `to` in every forward pass. On a graph's stand-ins it must change nothing."""
+
+    def convert(
+        self: nn.Module, function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+    ) -> nn.Module:
+        bound: Binding | None = getattr(self, BINDING, None)
+        if bound is None or not bound.sharding.is_standing_in:
+            return original(self, function, *args, **kwargs)
+        inside, sharding = set(self.modules()), bound.sharding
+        dtypes = {p.dtype for p in sharding.parameters if any(m in inside for m, _ in p.slots)}
+        for dtype in dtypes | {buffer.dtype for buffer in self.buffers()}:
+            sample = torch.empty(0, dtype=dtype, device=sharding.mesh.device)
+            if function(sample) is not sample:
+                raise CaptureError(f"it converts {bound.name or 'the model'} in place")
+        return self
+
+    return convert
+
+
 @functools.cache
 def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn.Module]:
     """The sharded form of a class whose instances own the parameters named in `attributes`."""
@@ -268,6 +288,7 @@ def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn
         "forward": forward,
         **serialization.overrides(original),
         **{name: _without_gathering(getattr(original, name)) for name in _LOCAL_METHODS},
+        "_apply": _converting(_without_gathering(original._apply)),
         **{attribute: _attribute(attribute) for attribute in attributes},
     }
     metaclass: type[type] = type(original)

@@ -29,7 +29,8 @@ class Proposal(NamedTuple):
 
     refusal: Refusal | None  # Why it cannot be captured.
     microbatches: int
-    collectives: list[str]  # These and the keys come from the `Fingerprint`s of its graphs.
+    paths: list[str]  # These and the next two come from the `Fingerprint`s of its graphs.
+    collectives: list[str]
     keys: list[str]
     draws: bool  # Whether any of them draws random numbers.
     accumulates: bool  # Whether `.grad` still holds an earlier step's gradients.

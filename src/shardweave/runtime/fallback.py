@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from shardweave.capture.failures import ChangesState, FirstCall, Unsettled
+from shardweave.capture.failures import ChangesState, FirstCall
+from shardweave.capture.graph_cache import Unsettled
 from shardweave.eager import modules
 from shardweave.errors import CaptureError, ShardweaveWarning
 from shardweave.runtime.options import Options
@@ -21,6 +22,7 @@ class Refusal(NamedTuple):
     reason: str
     is_lasting: bool = True  # Or else the next step is captured afresh.
     changes_state: bool = False
+    is_optional: bool = False  # Whether a graph could be had, and just is not worth its cost.
 
     @property
     def is_setup(self) -> bool:
@@ -29,8 +31,9 @@ class Refusal(NamedTuple):
 
     @classmethod
     def of(cls, error: CaptureError) -> "Refusal":
-        is_lasting = not isinstance(error, FirstCall | Unsettled)
-        return cls(str(error), is_lasting, isinstance(error, ChangesState))
+        if isinstance(error, Unsettled):
+            return cls(str(error), is_lasting=False, is_optional=True)
+        return cls(str(error), not isinstance(error, FirstCall), isinstance(error, ChangesState))
 
 
 class Fallback:

@@ -156,8 +156,9 @@ class Graphs:
         microbatches: Sequence[Microbatch],
         training: bool,
         step: int = 0,
+        insists: bool = False,
     ) -> list[Call]:
-        calls = self.cache.resolve(target, microbatches, training, step)
+        calls = self.cache.resolve(target, microbatches, training, step, insists)
         return [Call(call, *self.prepared(call.captured)) for call in calls]
 
     def prepared(self, captured: CapturedGraph) -> tuple[PreparedGraph, Fingerprint]:

@@ -12,7 +12,7 @@ from shardweave.capture import batches
 from shardweave.capture.batches import Microbatch
 from shardweave.capture.example import CaptureTarget
 from shardweave.capture.failures import Fatal, Stale
-from shardweave.capture.graph_cache import MOST_COMPILED
+from shardweave.capture.graph_cache import MOST_COMPILED, Unsettled
 from shardweave.comm.endpoint import Matching
 from shardweave.comm.watchdog import watchdog
 from shardweave.eager import randomness
@@ -26,7 +26,7 @@ from shardweave.runtime import agreement, outputs, uncaptured, verdicts
 from shardweave.runtime.agreement import Checksums, Proposal
 from shardweave.runtime.fallback import Fallback, Refusal
 from shardweave.runtime.freezing import TrainedFlags
-from shardweave.runtime.graphs import Call, Graphs
+from shardweave.runtime.graphs import Call, Fingerprint, Graphs
 from shardweave.runtime.interpreter import Frame, Interpreter
 from shardweave.runtime.kernels import Kernels
 from shardweave.runtime.loaded import LoadedPlan
@@ -65,11 +65,12 @@ class _Outcome(NamedTuple):
 
 
 class _Attempt(NamedTuple):
-    """How capture went on this rank. At most one of the three is set."""
+    """How capture went on this rank. At most one of the first three is set."""
 
     calls: Sequence[Call] = ()
     refusal: Refusal | None = None  # The step can still run eagerly.
     failure: Exception | None = None  # It cannot run at all.
+    nearest: Sequence[Fingerprint] = ()  # With an optional refusal, of graphs like those it lacks.
 
 
 class _Agreed(NamedTuple):
@@ -214,7 +215,10 @@ class Step:
         if loaded:
             self._compile(calls, loaded)
             while not all(call.graph_call.still_holds() for call in calls):
-                calls = [call.within(loaded.segments) for call in self._graphs.resolve(*request)]
+                calls = [
+                    call.within(loaded.segments)
+                    for call in self._graphs.resolve(*request, insists=True)
+                ]
                 self._compile(calls, loaded)
         for captured in {call.graph_call.captured for call in calls}:
             captured.note_step(request.number)
@@ -290,11 +294,11 @@ class Step:
 
     # Agreeing with the other ranks
 
-    def _agree(self, request: _Request) -> _Agreed:
+    def _agree(self, request: _Request, insists: bool = False) -> _Agreed:
         """Find this rank's graphs, and with the other ranks a plan for all of theirs."""
         toggled = self._trained.toggled() if self._is_pipeline and request.number else {}
         # Graphs would be wasted until the other stages have heard.
-        attempt = _Attempt() if toggled else self._capture(request)
+        attempt = _Attempt() if toggled else self._capture(request, insists)
         own = self._proposal(request, attempt, toggled)
         sums = self._checksums(request, attempt)
         occasion = agreement.occasion_of(request.training, request.target.predicts)
@@ -303,6 +307,9 @@ class Step:
             self._trained.follow(proposal.toggled for proposal in proposals)
             return self._agree(request)
         if refusal := self._refusal(proposals):
+            # Run eagerly, ranks that take different paths would gather different units.
+            if refusal.is_optional and len({path for p in proposals for path in p.paths}) > 1:
+                return self._agree(request, insists=True)
             self._fallback.accept(refusal, request.training, request.purpose)
             if request.training:
                 self._latest = None
@@ -310,17 +317,20 @@ class Step:
         loaded = self._planner.load(attempt.calls, proposals)
         return _Agreed(loaded, [call.within(loaded.segments) for call in attempt.calls], proposals)
 
-    def _capture(self, request: _Request) -> _Attempt:
+    def _capture(self, request: _Request, insists: bool) -> _Attempt:
         if refusal := self._fallback.lasting.get(request.purpose):
             return _Attempt(refusal=refusal)
         try:
             with watchdog.doing("capturing a step"):
-                return _Attempt(self._graphs.resolve(*request))
+                return _Attempt(self._graphs.resolve(*request, insists))
         except Stale as error:
             self._fallback.lasting[request.purpose] = Refusal("An earlier step ran a stale graph.")
             return _Attempt(failure=error)
         except Fatal as error:
             return _Attempt(failure=error)
+        except Unsettled as error:
+            nearest = [self._graphs.prepared(captured)[1] for captured in error.graphs]
+            return _Attempt(refusal=Refusal.of(error), nearest=nearest)
         except CaptureError as error:
             return _Attempt(refusal=Refusal.of(error))
         except Exception as error:
@@ -329,9 +339,11 @@ class Step:
     def _proposal(self, request: _Request, attempt: _Attempt, toggled: dict[str, bool]) -> Proposal:
         adds_gradients = request.training and request.number > 0
         gradients = (parameter.gradient for parameter in self._sharding.parameters)
+        fingerprints = [*attempt.nearest, *(call.fingerprint for call in attempt.calls)]
         return Proposal(
             refusal=attempt.refusal,
             microbatches=len(request.microbatches),
+            paths=sorted({each.path for each in fingerprints}),
             collectives=sorted({call.fingerprint.collectives for call in attempt.calls}),
             keys=sorted({call.fingerprint.plan for call in attempt.calls}),
             draws=any(call.prepared.draws_random_numbers for call in attempt.calls),
@@ -352,9 +364,8 @@ class Step:
 
     def _refusal(self, proposals: Sequence[Proposal]) -> Refusal | None:
         """Why all ranks must run this step eagerly, if they must."""
-        for proposal in proposals:
-            if proposal.refusal:
-                return proposal.refusal
+        if refusals := [proposal.refusal for proposal in proposals if proposal.refusal]:
+            return min(refusals, key=lambda refusal: refusal.is_optional)
         # Collectives that differ between ranks are an error instead, which planning names.
         kinds = proposals[0].collectives
         is_same_everywhere = all(proposal.collectives == kinds for proposal in proposals)

@@ -4,7 +4,7 @@ import inspect
 import types
 from collections.abc import Sized
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -129,6 +129,12 @@ class Parameter:
     @property
     def reduce_dtype(self) -> torch.dtype:
         return self.precision.reduce or self.dtype
+
+    @property
+    def registered(self) -> Any:
+        """What the model holds under its first name now: a tensor, or None."""
+        module, attribute = self.slots[0]
+        return _torch.parameter_slots(module).get(attribute)
 
     def put(self, value: Tensor | None) -> None:
         """Register `value` under all of this parameter's names."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -105,6 +105,7 @@ class Sharding:
         self._wrap, self._defaults = wrap, Settings(precision, reshard)
         self._largest_dim = policy(wrap).largest_dim
         self.stored = False  # Whether the model holds the shards, and not stand-ins for them.
+        self.is_standing_in = False  # Whether it holds a graph's tensors, fake or real.
         self.generation = 0  # How often it has been surveyed.
         self.parameters: list[Parameter] = []
         self.buffers: list[Buffer] = []
@@ -215,6 +216,21 @@ class Sharding:
             "precision": {p.name: f"{p.compute_dtype}, {p.reduce_dtype}" for p in self.parameters},
             "reshard_after_forward": {unit.name: unit.reshard for unit in self.units},
         }
+
+    @contextlib.contextmanager
+    def standing_in(
+        self, parameters: Iterable[Parameter], buffers: Iterable[Buffer]
+    ) -> Iterator[None]:
+        """In here the caller may `put` other tensors for these, and nothing is gathered."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "stored", self.stored)
+            stack.callback(setattr, self, "is_standing_in", self.is_standing_in)
+            self.stored, self.is_standing_in = False, True
+            for parameter in parameters:
+                stack.callback(parameter.put, parameter.registered)
+            for buffer in buffers:
+                stack.callback(buffer.put, buffer.tensor)
+            yield
 
     @contextlib.contextmanager
     def complete(self) -> Iterator[None]:

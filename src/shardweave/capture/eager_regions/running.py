@@ -158,16 +158,11 @@ class ModuleCall:
 
     @contextlib.contextmanager
     def _holding(self, weights: Sequence[Tensor], buffers: Sequence[Tensor]) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self.sharding, "stored", self.sharding.stored)
-            self.sharding.stored = False
+        with self.sharding.standing_in(self.parameters, self.buffers):
             for parameter, weight in zip(self.parameters, weights):
-                module, attribute = parameter.slots[0]
-                stack.callback(parameter.put, _torch.parameter_slots(module)[attribute])
                 vars(weight).update(parameter.attributes_for(weight))
                 parameter.put(_torch.as_parameter(weight))
             for buffer, tensor in zip(self.buffers, buffers):
-                stack.callback(buffer.put, buffer.tensor)
                 buffer.put(tensor)
             yield
 

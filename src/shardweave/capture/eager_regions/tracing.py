@@ -87,9 +87,7 @@ class EagerRegions(TorchFunctionMode):
         given = [leaf for leaf in leaves if isinstance(leaf, (Tensor, *SYMBOLIC))]
         parameters = [p for p in sharding.parameters if any(m in inside for m, _ in p.slots)]
         buffers = [b for b in sharding.buffers if any(m in inside for m, _ in b.slots)]
-        weights = [
-            _torch.parameter_slots(p.slots[0].module)[p.slots[0].attribute] for p in parameters
-        ]
+        weights = [parameter.registered for parameter in parameters]
         operands = [*given, *weights, *(buffer.tensor for buffer in buffers)]
         if any(parameter.encoding for parameter in parameters):
             self._rule_out(name, "it has quantised weights")
