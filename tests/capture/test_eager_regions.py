@@ -1,5 +1,7 @@
 """A module that branches on activations runs as Python, and the rest of the step stays captured."""
 
+from contextlib import nullcontext
+
 import models
 import pytest
 import torch
@@ -70,7 +72,7 @@ def test_looped_experts(pipeline, block, options):
     twins.train(sgd, steps=2)
     assert twins.reference[0].inner.experts[3].up.weight.grad is None
     assert eager_modules(twins) == INNER
-    assert "0.inner, 1.inner, because of" in str(twins.step.plan)
+    assert "0.inner, 1.inner, because of test_eager_regions.py:" in str(twins.step.plan)
     assert "chosen.unique()" in str(twins.step.plan)
 
 
@@ -219,6 +221,33 @@ def test_a_pipeline_says_why_a_module_cannot_run_alone():
 
     with pytest.raises(CaptureError, match=r"0.inner cannot run eagerly.*does not return"):
         sw.parallelize(stack_of(Stashing), loss_fn, models.features(4), sw.init(pipeline=2))
+
+
+class Widest(nn.Module):
+    """Scales by the largest input so far, which it keeps in Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.widest, self.linear = 0.0, nn.Linear(8, 8)
+
+    def forward(self, x):
+        self.widest = max(self.widest, x.abs().max().item())
+        return self.linear(x / self.widest)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+@on_ranks(1)
+def test_state_that_follows_the_batches(is_read):
+    def loss_fn(model, x):
+        return models.mean_square(model, x) * (model[0].widest if is_read else 1)
+
+    model, x = nn.Sequential(Widest(), nn.Linear(8, 8)), models.features(2)
+    twins = Twins("parallelize", model, loss_fn, x, recompute="auto" if is_read else "full")
+    with pytest.warns(sw.ShardweaveWarning, match="widest") if is_read else nullcontext():
+        for factor in (1, 4, 2):
+            twins.check_parts([x * factor, x * 3 * factor, x])
+            assert model[0].widest == twins.reference[0].widest
+    assert is_read or eager_modules(twins) == {"0"}
 
 
 class Scan(nn.Module):

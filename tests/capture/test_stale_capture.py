@@ -307,7 +307,7 @@ def test_a_gradient_that_is_only_looked_at_stays_out_of_grad():
         return loss
 
     def branching(model, x):
-        return loss_fn(model, x) * (2 if x.abs().sum() > 0 else 1)
+        return loss_fn(model, x) * (2 if model(x).abs().sum() > 0 else 1)
 
     Twins("parallelize", Stack(1), loss_fn, features(4), microbatches=2).check()
     with eagerly("tensor's values"):
@@ -334,7 +334,7 @@ def test_a_side_loss_injected_in_backward_has_its_scale(is_eager, is_pair):
         return mean_square(model.layers[2], Inject.apply(hidden, side))
 
     def loss_fn(model, x):
-        assert not is_eager or bool(x.isfinite().all())
+        assert not is_eager or model(x).abs().sum().item() > 0
         return (mean(model, x) * len(x), len(x)) if is_pair else mean(model, x)
 
     with eagerly("tensor's values") if is_eager else torch.enable_grad():
@@ -392,7 +392,8 @@ def test_a_mistake_is_a_capture_error_with_its_line_on_every_rank():
 
 
 def branching(model, x):
-    return mean_square(model, x) * (2 if x.abs().sum() > 0 else 1)
+    loss = mean_square(model, x)
+    return loss * (2 if loss > 0 else 1)
 
 
 @on_ranks(1)
@@ -489,7 +490,7 @@ def test_what_a_step_stashes_never_shows_an_old_value():
         close(step(features(2, seed)), model.kept)
         for stashed in (log["loss"], log["parts"]["half"], copy.deepcopy(model).last):
             for read in (float, lambda t: t + 1, lambda t: t.tolist(), "{:.2f}".format):
-                with pytest.raises(sw.ShardweaveError, match="Copy it into a buffer"):
+                with pytest.raises(sw.ShardweaveError, match="Return it in a Result"):
                     read(stashed)
         close(loss_fn(model, features(2)).detach(), model.last)
     assert step.is_captured

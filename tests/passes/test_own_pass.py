@@ -98,7 +98,7 @@ def test_ranks_whose_passes_disagree_are_told_so():
         if dist.get_rank():
             sum_over_shards(graph, context)
 
-    with pytest.raises(sw.ShardweaveError, match="rank 1 uses batch total"):
+    with pytest.raises(sw.ShardweaveError, match="rank 1 exchanges batch total"):
         twins_with(on_one_rank, sw.init(device="cpu"))
 
 

@@ -5,7 +5,9 @@ from commands import EXAMPLES, environment, example_learns, metrics
 from ranks import free_port
 
 
-@pytest.mark.parametrize("name", ["own_loop.py", "zbv_pipeline.py", "compile_backend.py"])
+@pytest.mark.parametrize(
+    "name", ["own_loop.py", "zbv_pipeline.py", "compile_backend.py", "classifier.py", "dpo.py"]
+)
 def test_example(name):
     assert example_learns(name)
 

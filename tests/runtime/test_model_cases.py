@@ -168,7 +168,9 @@ class Routed(nn.Module):
         self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
 
     def forward(self, x):
-        return torch.stack([self.experts[int(row[0] > 0)](row) for row in x])
+        return torch.stack(
+            [self.experts[int(row[0] + self.experts[0].bias[0] > 0)](row) for row in x]
+        )
 
 
 @on_ranks(2)
@@ -177,7 +179,7 @@ def test_ranks_that_use_different_experts_fall_back_with_one_warning():
     batch[:, 0] = torch.tensor([1, 1, -1, -1])
     Twins("shard", Routed(), mean_square, batch, wrap=sw.wrap.by_name([])).check()
     with pytest.warns(
-        sw.ShardweaveWarning, match=r"test_model_cases.py:\d+ \(`return torch.stack"
+        sw.ShardweaveWarning, match=r"test_model_cases.py:\d+ \(`\[self.experts"
     ) as caught:
         twins = Twins(
             "parallelize", Routed(), mean_square, batch, wrap=sw.wrap.by_name([]), microbatches=2
@@ -198,7 +200,7 @@ def counted(model, batch):
 
 def counted_eagerly(model, batch):
     total, weight = counted(model, batch)
-    return total, int(weight)
+    return total, int(weight + 0 * total)
 
 
 @pytest.mark.parametrize("loss_fn", [counted, counted_eagerly])

@@ -213,7 +213,7 @@ def test_a_schedule_in_pytorchs_csv_form(tmp_path):
 
 class Branching(Stack):
     def forward(self, x):
-        return super().forward(x if x.sum() > 0 else -x)
+        return super().forward(x if self.layers[0](x).sum() > 0 else -x)
 
 
 @on_ranks(2)

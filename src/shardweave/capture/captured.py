@@ -1,5 +1,6 @@
 """A captured graph, with the conditions under which it stands for a micro-batch."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +15,7 @@ from shardweave.capture.evaluation import Evaluator
 from shardweave.capture.example import Example, InputDim
 from shardweave.capture.stashes import Stash
 from shardweave.capture.values import Found
-from shardweave.ir import SYMBOLIC, Graph, GraphInput, Value
+from shardweave.ir import SYMBOLIC, Graph, GraphInput, StateUpdate, Value
 from shardweave.state.sharding import Buffer
 
 if TYPE_CHECKING:
@@ -106,6 +107,15 @@ class CapturedGraph:
     trail: AuditTrail
     _solved: dict[tuple[Shapes, int], Sizes | None] = field(default_factory=dict)
 
+    @functools.cached_property
+    def guarded(self) -> set[Value]:
+        return {
+            value
+            for guard in self.values.guards
+            for value in guard.reads()
+            if value.source is not None
+        }
+
     def bind(
         self, shapes: Shapes, passed: Sequence[Tensor], inputs: list[Tensor]
     ) -> "GraphCall | None":
@@ -122,14 +132,10 @@ class CapturedGraph:
     def _through_guards(self, call: "GraphCall") -> "GraphCall | None":
         """In order, since a later guard's operators may be valid only if the earlier ones hold."""
 
-        def outside(value: Value) -> Tensor:
-            source = value.source
-            if isinstance(source, GraphInput):
-                return call.inputs[source.position]
-            assert isinstance(source, Buffer | Tensor)
-            return (source.tensor if isinstance(source, Buffer) else source).to(value.meta.device)
-
-        evaluator = Evaluator(outside, lambda size: call.sizes.as_recorded(size))
+        evaluator = Evaluator(
+            lambda value: call.outside(value).to(value.meta.device),
+            lambda size: call.sizes.as_recorded(size),
+        )
         for guard in self.values.guards:
             result = guard.result(evaluator)
             if guard.answer is not None:
@@ -194,6 +200,22 @@ class GraphCall(NamedTuple):
     shapes: Shapes
     sizes: Sizes
     inputs: list[Tensor]  # By the position of a `GraphInput`.
+
+    def outside(self, value: Value) -> Tensor:
+        """A tensor that no node makes, and that is no parameter."""
+        source = value.source
+        if isinstance(source, GraphInput):
+            return self.inputs[source.position]
+        assert isinstance(source, Buffer | Tensor)
+        return source.tensor if isinstance(source, Buffer) else source
+
+    def guarded_state(self) -> list[Tensor]:
+        """The tensors from outside the graph that its guards have read."""
+        return list(map(self.outside, self.captured.guarded))
+
+    def updated_state(self) -> list[Tensor]:
+        outputs = self.captured.graph.outputs
+        return [self.outside(each.target) for each in outputs if isinstance(each, StateUpdate)]
 
     def still_holds(self) -> bool:
         """Compiling a symbolic graph can narrow the sizes for which it is valid."""

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointError
 
 from shardweave import _torch
 from shardweave.capture import audit, discovery, memos, stashes
+from shardweave.capture.eager_regions.effects import Attributes
 from shardweave.capture.example import CaptureTarget, Example
 from shardweave.capture.failures import ChangesState, FirstCall
 from shardweave.capture.guards import Snapshot, first_change
@@ -30,6 +31,7 @@ class Captured(NamedTuple):
 
 def capture(target: CaptureTarget, example: Example) -> Captured:
     with _undone(target) as (journal, before):
+        attributes = Attributes(target.sharding.model)
         try:
             first, example = discovery.trace(target, example, journal)
         except CheckpointError:
@@ -41,9 +43,16 @@ def capture(target: CaptureTarget, example: Example) -> Captured:
         after = target.snapshot()
         buffers = map(_torch.buffer_slots, target.sharding.model.modules())
         stashed = stashes.found_in(journal.changed_places(buffers), first.depends_on_the_step)
-        if after.facts != before.facts or not after.same_tensors(before):
-            _refuse_lasting_effects(target, example, journal, first, before, after)
-    return Captured(first, example, journal.optimizers_read, stashed)
+        changed = attributes.changed()
+        try:
+            if after.facts != before.facts or not after.same_tensors(before):
+                _refuse_lasting_effects(target, example, journal, first, before, after)
+            return Captured(first, example, journal.optimizers_read, stashed)
+        except FirstCall:
+            findings = discovery.with_stateful_modules(first, changed, target, example.findings)
+            if findings is None:
+                raise
+    return capture(target, replace(example, findings=findings))
 
 
 def retrace(target: CaptureTarget, example: Example) -> Trace:
@@ -96,6 +105,8 @@ def _refuse_lasting_effects(
     last = target.snapshot()
     if last.facts != after.facts or (again.leftovers and not last.same_tensors(after)):
         raise target.refusal(ChangesState, f"each call changes Python state ({changed})")
+    if first.values.guards and before.settings() != after.settings():
+        raise first_call  # What it has stored may stem from this batch's values.
     is_alike = not any(map(first.depends_on_the_step, again.leftovers))
     if is_alike and audit.varying_part(first.graph) != audit.varying_part(again.graph):
         # A cached mask is no longer seen to be causal, so compare with attention as it is written.

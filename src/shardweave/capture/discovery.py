@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections.abc import Set
 from dataclasses import replace
 
 from torch import nn
 
 from shardweave.capture import tracing
 from shardweave.capture.assertions import Trial
+from shardweave.capture.eager_regions.effects import Attribute
 from shardweave.capture.example import CaptureTarget, Example
 from shardweave.capture.journal import Journal
 from shardweave.capture.obstacles import (
@@ -22,12 +24,13 @@ from shardweave.capture.obstacles import (
 )
 from shardweave.capture.tracing import Trace
 from shardweave.errors import CaptureError
+from shardweave.ir import printing
 from shardweave.wrap import names
 
 # An eager region is gathered all at once. Above this, a step that gathers unit by unit is safer.
 _MOST_BYTES_OF_SEVERAL_UNITS = 2**28
 _FILLERS = (0, 2**30)
-_PREFIX = "The step cannot be captured at "
+_UP_TO_FILE_NAME = re.compile(r"^The step cannot be captured at (?:[^`]*?/(?=[^/`]+:\d))?")
 
 
 def trace(target: CaptureTarget, example: Example, journal: Journal) -> tuple[Trace, Example]:
@@ -47,7 +50,7 @@ def _past(error: Obstructed, target: CaptureTarget, example: Example, journal: J
     if isinstance(obstacle, ReadsChangingState) and obstacle.variables - findings.changing:
         return replace(findings, changing=findings.changing | obstacle.variables)
     if isinstance(obstacle, CannotRunAlone):
-        return ruling_out(findings, obstacle.module, obstacle.reason)
+        return findings.without_eager({obstacle.module: obstacle.reason})
     site = obstacle.site if isinstance(obstacle, ReadsActivation) else None
     if site and (assertion := _assertion_at(site, target, example, journal)):
         return replace(findings, assertions={**findings.assertions, site: assertion})
@@ -65,16 +68,28 @@ def _past(error: Obstructed, target: CaptureTarget, example: Example, journal: J
             and name not in findings.unfit
             and _may_be_eager(target, name)
         ):
-            reason = str(error).removeprefix(_PREFIX).removesuffix(".")
-            return _with_eager(findings, _alike(target.sharding.model, name), reason)
+            reason = _UP_TO_FILE_NAME.sub("", str(error)).removesuffix(".")
+            return findings.with_eager(dict.fromkeys(_alike(target.sharding.model, name), reason))
     unfit = next((name for name in enclosing if name in findings.unfit), None)
     why = f" {unfit} cannot run eagerly by itself: {findings.unfit[unfit]}." if unfit else ""
     raise CaptureError(f"{error}{why}") from None
 
 
-def ruling_out(findings: Findings, module: str, reason: str) -> Findings:
-    eager = {name: why for name, why in findings.eager.items() if name != module}
-    return replace(findings, eager=eager, unfit={**findings.unfit, module: reason})
+def with_stateful_modules(
+    first: Trace, changed: Set[Attribute], target: CaptureTarget, findings: Findings
+) -> Findings | None:
+    """Make eager the modules that have read values and then set their attributes, if any have.
+
+    Such a module keeps a table or a limit that follows the batches, so it must see each of them.
+    """
+    model, setting = target.sharding.model, {attribute.module for attribute in changed}
+    reasons = {
+        name: f"{printing.place_of(origin._replace(module=None))}: its state follows the batches"
+        for origin in (guard.node.origin for guard in first.values.guards)
+        if (name := origin.module) and model.get_submodule(name) in setting
+        if name not in findings.unfit and _may_be_eager(target, name)
+    }
+    return findings.with_stateful(reasons) if reasons else None
 
 
 def _assertion_at(
@@ -113,14 +128,3 @@ def _alike(model: nn.Module, name: str) -> list[str]:
 
     wanted = kind(name, model.get_submodule(name))
     return [each for each, module in model.named_modules() if kind(each, module) == wanted]
-
-
-def _with_eager(findings: Findings, modules: list[str], reason: str) -> Findings:
-    eager = dict.fromkeys((name for name in modules if name not in findings.unfit), reason)
-    eager = {**eager, **findings.eager}
-    outermost = {
-        n: why for n, why in eager.items() if eager.keys().isdisjoint(names.ancestors(n)[1:])
-    }
-    # Those inside a new one are never tried again, so the search ends.
-    inner = dict.fromkeys(eager.keys() - outermost.keys(), "what is around it cannot either")
-    return replace(findings, eager=outermost, unfit={**inner, **findings.unfit})

@@ -67,6 +67,9 @@ class ValueGuard(NamedTuple):
     node: Node
     answer: object  # None for tensors.
 
+    def reads(self) -> set[Value]:
+        return {ref.value for node in (*self.feeding, self.node) for ref in node.refs()}
+
     def result(self, evaluator: Evaluator) -> Any:
         """Python numbers, or a list of tensors."""
         evaluator.run(self.feeding)

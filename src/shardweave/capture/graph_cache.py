@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardweave.capture import audit, batches, capturing, discovery, failures, guards
+from shardweave.capture import audit, batches, capturing, failures, guards
 from shardweave.capture.batches import Microbatch
 from shardweave.capture.captured import (
     Attempt,
@@ -66,7 +66,9 @@ class GraphCache:
         self.graphs: list[CapturedGraph] = []  # The most recently used first.
         self._surprises = 0  # Audits that have found a change before it did harm.
         self._misses = 0
+        # By module, with the reason. They hold for every graph, whatever its guards.
         self._unfit: dict[str, str] = {}
+        self._stateful: dict[str, str] = {}
 
     def resolve(
         self,
@@ -93,6 +95,7 @@ class GraphCache:
             settings,
             *state.facts,
         ]
+        stateful = len(self._stateful)
         calls, nearest = [], list[CapturedGraph]()
         for data, share in microbatches:
             passed = [torch.full((), share, device=hardware.place), *batches.tensors_in(data)]
@@ -108,6 +111,9 @@ class GraphCache:
                 calls.append(self._call_for(query, insists or target.needs_graph))
             except Unsettled as error:
                 nearest += error.graphs
+        if len(self._stateful) > stateful:
+            return self.resolve(target, microbatches, training, step, insists)
+        _refuse_guards_on_updated_state(calls, target)
         if nearest:
             reason = "its graph depends on sizes or values that keep changing"
             unsettled = Unsettled(*target.refusal(CaptureError, reason).args)
@@ -203,8 +209,7 @@ class GraphCache:
             (g.trail.example for g in family if not g.trail.example.keeps_sizes_free), None
         )
         findings = latest.findings if latest else Findings()
-        for module, reason in self._unfit.items():
-            findings = discovery.ruling_out(findings, module, reason)
+        findings = findings.with_stateful(self._stateful).without_eager(self._unfit)
         fixed = Example(
             query.data, query.inputs, query.training, ones, not self._is_imagined, findings=findings
         )
@@ -227,6 +232,9 @@ class GraphCache:
 
     def _capture_with(self, query: _Query, example: Example, attempt: Attempt) -> CapturedGraph:
         trace, example, optimizers, stashes = capturing.capture(query.target, example)
+        for module in example.findings.stateful.intersection(trace.graph.eager):
+            if module not in self._stateful:  # Other graphs have baked in what it will now change.
+                self._stateful[module], self.graphs = trace.graph.eager[module], []
         own = query.inputs[: len(query.shapes)]
         hollow = [tensor.new_empty(()).expand(tensor.shape) for tensor in own]
         trail = AuditTrail(
@@ -247,6 +255,14 @@ class GraphCache:
             stashes=stashes,
             trail=trail,
         )
+
+
+def _refuse_guards_on_updated_state(calls: Sequence[GraphCall], target: CaptureTarget) -> None:
+    """One trace sees its own updates, but not those of another micro-batch's graph."""
+    guarded = {id(tensor) for call in calls for tensor in call.guarded_state()}
+    if guarded and any(id(tensor) in guarded for call in calls for tensor in call.updated_state()):
+        reason = "one micro-batch branches on a tensor that another updates"
+        raise target.refusal(CaptureError, reason)
 
 
 def _varying_sizes(shapes: Shapes, earlier: Sequence[Shapes]) -> dict[InputDim, str]:

@@ -31,7 +31,7 @@ class Uncomputed(Tensor):
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UsageError(
             f"The step stores a tensor in `{self._where}`, but a captured step runs no Python, so "
-            "that tensor has no values. Copy it into a buffer with copy_(), or use shard()."
+            "that tensor has no values. Return it in a Result, or copy_() it into a buffer."
         )
 
     tolist = numpy = __format__ = _refuse

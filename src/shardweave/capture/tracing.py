@@ -140,7 +140,7 @@ class _Tracer:
             contextlib.nullcontext() if example.ones is None else self._attention,
         ):
             stand_ins.decode()
-            with self._regions.replacing(list(example.findings.eager)):
+            with self._regions.replacing(example.findings):
                 share, *tensors = self._inputs
                 reading = target.run(batches.with_tensors(example.data, tensors), share)
                 recorder.draws.refuse_if_moved()

@@ -198,8 +198,7 @@ class Values:
     def refuse_changing_state(self, graph: Graph) -> None:
         """Guards run before the step, and would miss what one micro-batch leaves the next."""
         updated = [o.target for o in graph.outputs if isinstance(o, StateUpdate)]
-        nodes = (node for guard in self.found.guards for node in (*guard.feeding, guard.node))
-        read = {ref.value for node in nodes for ref in node.refs()}
+        read = {value for guard in self.found.guards for value in guard.reads()}
         # The graph reads a copy of such a tensor, and the value that was traced is now that copy.
         read |= {ref.value for value in read if value.node for ref in value.node.refs()}
         if sources := [value.source for value in updated if value in read]:

@@ -60,6 +60,10 @@ def batch_checksum(microbatches: Sequence[Microbatch], on_host: bool, on_device:
     return checksum
 
 
+class StagesDiffer(RankError):
+    """The stages of a pipeline have graphs that do not fit together. Every rank raises it."""
+
+
 class Checksums(NamedTuple):
     """What the stages of one pipeline must have in common."""
 
@@ -98,7 +102,7 @@ def exchange(
             "Choose each rank's data by data_rank(mesh), not by its rank."
         )
     if merged["paths"] and all(proposal.keys for proposal in proposals):
-        raise RankError(
+        raise StagesDiffer(
             f"Stages take different paths through the model: rank {stray_rank(sums.paths)} runs "
             "other modules than the first rank of its pipeline. Give them the same batch, and set "
             "the model's attributes alike."
@@ -120,8 +124,8 @@ def require_same_collectives(ranks: Mapping[Path, int]) -> None:
         if only := [each.name for each in first.collectives if each not in second.collectives]:
             raise RankError(
                 f"Ranks take different paths through the model: rank {rank} exchanges "
-                f"{listing(only, 3)}, which a micro-batch of rank {other} does not. Run that module "
-                "on every rank, if need be on an empty input."
+                f"{listing(dict.fromkeys(only), 3)}, which a micro-batch of rank {other} does not. "
+                "Run that module on every rank, if need be on an empty input."
             )
 
 

@@ -40,6 +40,7 @@ class PreparedGraph:
         self._regions: dict[tuple[str, ...], Regions] = {}
         self._compiled: dict[Region, CompiledRegion] = {}
         self._executables: dict[LoadedPlan, Executable] = {}
+        self._crossing: dict[Sizes, str] = {}
         self._wider: dict[tuple[str, ...], PreparedGraph] = {}
         self.draws_random_numbers = any(
             node.once and (node.opaque or node.has_tag(torch.Tag.nondeterministic_seeded))
@@ -51,6 +52,20 @@ class PreparedGraph:
         """By the graph's own segments."""
         assert list(self.segments) == self.graph.segments
         return Path.of(self.graph, self.regions_at("none"))
+
+    def crossing(self, sizes: Sizes) -> str:
+        """A digest of what passes between segments. Stages must agree on it, to read each other."""
+        if sizes not in self._crossing:
+            edges = {
+                (edge.value.number, edge.producer, part.segment): edge.value.meta
+                for part, region in self.regions_at("none").items()
+                for edge in region.edges
+                if edge.producer.segment != part.segment
+            }
+            # Without the values' numbers, and the device, which differs between ranks.
+            listed = [(key[1:], edges[key].concrete(sizes)[:3]) for key in sorted(edges)]
+            self._crossing[sizes] = digest(listed)
+        return self._crossing[sizes]
 
     def within(self, segments: tuple[str, ...]) -> "PreparedGraph":
         if segments == self.segments:

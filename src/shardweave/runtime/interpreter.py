@@ -13,7 +13,6 @@ from shardweave.errors import PlanError
 from shardweave.ir import (
     CollectiveCall,
     GradientTerm,
-    GraphInput,
     GraphOutput,
     StateUpdate,
     Tally,
@@ -33,14 +32,13 @@ from shardweave.runtime.regions import CompiledRegion, Computed
 from shardweave.runtime.totals import Totals
 from shardweave.state import transfer
 from shardweave.state.parameter import Parameter
-from shardweave.state.sharding import Buffer
 
 
 class Frame:
     """One micro-batch in a step. It owns each activation until the last reader has had it."""
 
     def __init__(self, call: Call, executable: Executable) -> None:
-        self.sizes, self.inputs, self.executable = call.sizes, call.inputs, executable
+        self.sizes, self.outside, self.executable = call.sizes, call.graph_call.outside, executable
         self.tensors: dict[tuple[Value, Part], Tensor] = {}  # By `Edge`.
         self.form = call.graph_call.captured.form
         self.returned: dict[GraphOutput, Tensor] = {}
@@ -187,13 +185,9 @@ class Interpreter:
         return compiled.run(fetch, frame.sizes)
 
     def _outside(self, value: Value, frame: Frame) -> Tensor:
-        source = value.source
-        if isinstance(source, Parameter):
-            return self._gathered[source]
-        if isinstance(source, GraphInput):
-            return frame.inputs[source.position]
-        assert source is not None
-        return source.tensor if isinstance(source, Buffer) else source
+        if isinstance(value.source, Parameter):
+            return self._gathered[value.source]
+        return frame.outside(value)
 
     # Parameters and gradients
 

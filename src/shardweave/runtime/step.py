@@ -211,7 +211,12 @@ class Step:
 
     def _try(self, request: _Request, spans: list[Span] | None) -> _Outcome | None:
         """None if an eager region has surprised its graph. Nothing is left of the step then."""
-        loaded, calls, proposals = self._agree(request)
+        try:
+            loaded, calls, proposals = self._agree(request)
+        except agreement.StagesDiffer:
+            # An eager module leaves state on its own stage only, which may then have captured anew.
+            self._graphs.cache.graphs.clear()
+            loaded, calls, proposals = self._agree(request)
         if loaded:
             self._compile(calls, loaded)
             while not all(call.graph_call.still_holds() for call in calls):
@@ -236,7 +241,7 @@ class Step:
     def _run_plan(
         self, loaded: LoadedPlan, calls: Sequence[Call], draws: bool, spans: list[Span] | None
     ) -> _Outcome | None:
-        before = verdicts.state_before(calls) if loaded.tallied.may_surprise else []
+        undo = verdicts.saved_state(calls if loaded.tallied.may_surprise else [])
         with watchdog.doing("starting a step"):
             try:
                 totals, returned = self._interpret(loaded, calls, draws, spans)
@@ -247,8 +252,7 @@ class Step:
         with self._mesh.matching(Matching.PROVEN):
             sums = totals.tallies.summed(loaded.tallied.kinds)
         if modules := sums.nonzero("surprise"):
-            for tensor, copy in before:
-                tensor.copy_(copy)
+            undo()
             self._graphs.cache.rule_out(modules, _SURPRISE)
             return None
         verdicts.raise_failed_check(sums, calls)
@@ -357,9 +361,10 @@ class Step:
             return Checksums()
         is_step = request.number > 0  # An example batch need only have the right shapes.
         on_device = is_step and request.number <= 2
+        calls = attempt.calls if is_step else []
         return Checksums(
             agreement.batch_checksum(request.microbatches, is_step, on_device),
-            " ".join(call.fingerprint.path for call in attempt.calls),
+            " ".join(call.fingerprint.path + call.prepared.crossing(call.sizes) for call in calls),
         )
 
     def _refusal(self, proposals: Sequence[Proposal]) -> Refusal | None:

@@ -4,18 +4,15 @@ Only a graph with an assertion or an eager region has any of these, and its Pyth
 the host wait too. So here, and only then, the host reads the sums.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-from torch import Tensor
 
 from shardweave.capture import failures
 from shardweave.comm.control import union
-from shardweave.ir import GraphInput, StateUpdate
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.runtime.graphs import Call
 from shardweave.runtime.tallies import Entries, Sums, entries_of_all
-from shardweave.state.sharding import Buffer
 
 
 class Tallied(NamedTuple):
@@ -59,15 +56,15 @@ def raise_failed_check(sums: Sums, calls: Sequence[Call]) -> None:
         raise failures.fatal(kind, text) if kind else failures.Fatal(text)
 
 
-def state_before(calls: Sequence[Call]) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor that the step will update, with a copy from which it can be put back."""
-    updated: dict[int, Tensor] = {}
-    for call in calls:
-        updates = (each for each in call.prepared.graph.outputs if isinstance(each, StateUpdate))
-        for source in (update.target.source for update in updates):
-            if isinstance(source, GraphInput):
-                source = call.inputs[source.position]
-            tensor = source.tensor if isinstance(source, Buffer) else source
-            assert isinstance(tensor, Tensor)
-            updated[id(tensor)] = tensor.detach()
-    return [(tensor, tensor.clone()) for tensor in updated.values()]
+def saved_state(calls: Sequence[Call]) -> Callable[[], None]:
+    """A function that takes back what a step of these calls will have changed, but for gradients."""
+    graphs = dict.fromkeys(call.prepared.graph for call in calls)
+    undos = [node.opaque.saved_state() for each in graphs for node in each.nodes if node.opaque]
+    updated = {id(each): each for call in calls for each in call.graph_call.updated_state()}
+    undos += [functools.partial(t.detach().copy_, t.detach().clone()) for t in updated.values()]
+
+    def undo_all() -> None:
+        for undo in undos:
+            undo()
+
+    return undo_all

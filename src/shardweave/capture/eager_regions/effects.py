@@ -1,6 +1,7 @@
 """What a call leaves behind in Python. The captured code around it knows only what a probe left."""
 
-from collections.abc import Set
+import contextlib
+from collections.abc import Callable, Iterator, Set
 from typing import NamedTuple
 
 from torch import nn
@@ -47,6 +48,27 @@ class Attributes:
             vars(module).update(before)
         for _, items, length in self._lists:
             del items[length:]
+
+
+@contextlib.contextmanager
+def noting_reads(module: nn.Module, is_exempt: Callable[[], bool]) -> Iterator[set[Attribute]]:
+    """Collects the attributes of a module, and of all inside it, that are read in the block."""
+    read: set[Attribute] = set()
+
+    def noted(self: nn.Module, name: str) -> object:
+        if not is_exempt():
+            read.add(Attribute(self, name))
+        return object.__getattribute__(self, name)
+
+    kinds = {each: type(each) for each in module.modules()}
+    try:
+        for each, kind in kinds.items():
+            members = {"__getattribute__": noted, "__module__": kind.__module__}
+            each.__class__ = type(kind.__name__, (kind,), members)
+        yield read
+    finally:
+        for each, kind in kinds.items():
+            each.__class__ = kind
 
 
 def _differs(old: object, new: object) -> bool:

@@ -38,6 +38,8 @@ class Behaviour:
 
     form: Any  # Of what it returns.
     stashes: Set[Attribute]  # Where it leaves tensors, which the captured code does not read.
+    # If it may set any attribute that the captured code does not read: those that it does.
+    watched: Set[Attribute] | None
     settings_of: Callable[[Arguments], object]  # Reads the objects among its arguments.
     settings: object  # As it leaves those.
 
@@ -46,7 +48,9 @@ class Behaviour:
         attributes = Attributes(call.module)
         try:
             run, arguments = call.forward(operands)
-            if changed := attributes.changed() - self.stashes:
+            changed = attributes.changed()
+            changed = changed - self.stashes if self.watched is None else changed & self.watched
+            if changed:
                 raise Surprise(f"it sets its attribute `{min(each.name for each in changed)}`")
             if self.settings_of(arguments) != self.settings:
                 raise Surprise("it stores what it has computed in an object that it is given")
@@ -112,6 +116,10 @@ class Forward(Opaque):
 
     def seconds(self, device: Device) -> float:
         return self.effort.seconds(device)
+
+    def saved_state(self) -> Callable[[], object]:
+        is_stateful = self.behaviour.watched is not None
+        return Attributes(self.call.module).restore if is_stateful else super().saved_state()
 
     def token(self) -> TensorMeta:
         size = max(self.effort.saved_bytes, 2)

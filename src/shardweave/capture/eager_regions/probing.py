@@ -5,7 +5,7 @@ takes can still surprise a step, which then runs again.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from torch.utils.flop_counter import flop_registry
 from shardweave import _torch
 from shardweave.capture import batches
 from shardweave.capture.eager_regions.arguments import Arguments, Surprise
-from shardweave.capture.eager_regions.effects import Attributes
+from shardweave.capture.eager_regions.effects import Attribute, Attributes
 from shardweave.capture.eager_regions.nodes import Behaviour, Effort
 from shardweave.capture.eager_regions.running import ModuleCall, Run
 from shardweave.ir import SYMBOLIC, Size, TensorMeta, aten
@@ -95,13 +95,16 @@ class Prober:
         operands: Sequence[Operand | torch.SymInt],
         as_given: Callable[[Sequence[Any]], Arguments],
         settings_of: Callable[[Arguments], object],
+        watched: Set[Attribute] | None,
     ) -> Probed:
         """`as_given` puts operands into the traced arguments, whose objects the first run may edit."""
         watch = _Watch()
         self._made.setdefault(call.name, []).append(watch.made)
         other = self._other_sizes()
         with call.sharding.mesh.hardware.keeping_random_state(), watch:
-            behaviour, first, effort = _first_run(call, operands, as_given, settings_of, watch)
+            behaviour, first, effort = _first_run(
+                call, operands, as_given, settings_of, watched, watch
+            )
             try:
                 second = _results(behaviour.run(call, _made_up(call, operands, other, seed=1)))
                 sizes = list(_sizes_among(operands))
@@ -135,6 +138,7 @@ def _first_run(
     operands: Sequence[Operand | torch.SymInt],
     as_given: Callable[[Sequence[Any]], Arguments],
     settings_of: Callable[[Arguments], object],
+    watched: Set[Attribute] | None,
     watch: _Watch,
 ) -> tuple[Behaviour, list[TensorMeta], Effort]:
     saved: dict[int, int] = {}
@@ -152,7 +156,7 @@ def _first_run(
     effort = Effort(watch.operators, watch.flops, watch.moved_bytes, sum(saved.values()))
     batches.map_tensors(lambda _: None, run.returned, others=_refuse_python_value)
     form = batches.form_of(run.returned)
-    behaviour = Behaviour(form, attributes.stashes(), settings_of, settings_of(arguments))
+    behaviour = Behaviour(form, attributes.stashes(), watched, settings_of, settings_of(arguments))
     _, weights, _ = call.split(made_up)
     call.backward(run, weights, list(map(torch.ones_like, returned)))
     return behaviour, _results(run), effort

@@ -12,13 +12,14 @@ from torch.overrides import TorchFunctionMode
 from shardweave import _torch
 from shardweave.capture import batches
 from shardweave.capture.eager_regions.arguments import Arguments, Surprise, Template
+from shardweave.capture.eager_regions.effects import Attribute, Attributes, noting_reads
 from shardweave.capture.eager_regions.nodes import Backward, Forward, RandomState
 from shardweave.capture.eager_regions.probing import Operand, Prober
 from shardweave.capture.eager_regions.reaching import Reach
 from shardweave.capture.eager_regions.running import ModuleCall
 from shardweave.capture.example import CaptureTarget
 from shardweave.capture.guards import Snapshot
-from shardweave.capture.obstacles import CannotRunAlone
+from shardweave.capture.obstacles import CannotRunAlone, Findings
 from shardweave.capture.recorder import Recorder
 from shardweave.capture.values import Values
 from shardweave.ir import SYMBOLIC, Entry, Tally, TensorMeta, aten
@@ -36,18 +37,22 @@ class EagerRegions(TorchFunctionMode):
         generators = dict.fromkeys([torch.default_generator, hardware.generator])
         self._random = RandomState(list(generators))
         self._at_start: dict[nn.Module, list[object]] = {}
+        self._reads: dict[nn.Module, set[Attribute]] = {}  # Of stateful modules, by the step.
         self.surprises: list[Tally] = []
         self.called: set[str] = set()
 
     @contextlib.contextmanager
-    def replacing(self, names: Sequence[str]) -> Iterator[None]:
-        """In here these modules are not traced, but recorded as nodes."""
-        modules = {name: self._target.sharding.model.get_submodule(name) for name in names}
+    def replacing(self, findings: Findings) -> Iterator[None]:
+        """In here the eager modules are not traced, but recorded as nodes."""
+        modules = {name: self._target.sharding.model.get_submodule(name) for name in findings.eager}
         with contextlib.ExitStack() as stack:
             for name, module in modules.items():
                 state, original = vars(module), module.forward
                 stack.callback(*_restorer(state))
                 state["forward"] = functools.partial(self._call, name, module, original)
+                if name in findings.stateful:
+                    reads = noting_reads(module, lambda: self._recorder.is_paused)
+                    self._reads[module] = stack.enter_context(reads)
             with self._recorder.paused():
                 self._at_start = {each: self._snapshot(each).facts for each in modules.values()}
             if modules:
@@ -147,7 +152,10 @@ class EagerRegions(TorchFunctionMode):
         if before.facts != self._at_start[call.module]:
             raise Surprise("the step changes its attributes or hooks before calling it")
         settings_of = functools.partial(_settings_of, self._target)
-        behaviour, results, effort = self._prober.probe(call, known, as_given, settings_of)
+        attributes, watched = Attributes(call.module), self._reads.get(call.module)
+        behaviour, results, effort = self._prober.probe(call, known, as_given, settings_of, watched)
+        if watched is not None:
+            attributes.restore()
         after = self._snapshot(call.module)
         if after.settings() != before.settings():
             raise Surprise("it changes Python state")
@@ -165,6 +173,7 @@ class EagerRegions(TorchFunctionMode):
         token, surprise, *results = recorder.run_opaque(
             forward, arguments, [forward.token(), flag, *forward.results]
         )
+        recorder.nodes[-1].once = forward.call.module in self._reads
         if not recorder.backward:
             entries = (Entry("surprise", forward.call.name),)
             self.surprises.append(Tally(*recorder.output(surprise), entries))

@@ -1,0 +1,56 @@
+"""A Mamba, whose graph depends on the length, beside eager `shard` when every step has a new length."""
+
+import argparse
+import copy
+import random
+
+import harness
+import torch
+from transformers import MambaConfig, MambaForCausalLM
+
+import shardweave as sw
+
+ROUNDS = 15
+
+
+def loss_fn(model, ids):
+    return model(input_ids=ids, labels=ids).loss
+
+
+def time_both():
+    mesh = sw.init(device="cpu")
+    torch.manual_seed(0)
+    planned = MambaForCausalLM(MambaConfig(vocab_size=4096, hidden_size=256, num_hidden_layers=4))
+    eager = sw.shard(copy.deepcopy(planned), mesh)
+    lengths = random.Random(0).sample(range(48, 96), 48)
+
+    def batch(number):
+        generator = torch.Generator().manual_seed(2 * number + sw.data_rank(mesh)[0])
+        return torch.randint(4096, (4, lengths[number]), generator=generator)
+
+    step = sw.parallelize(planned, loss_fn, batch(0), mesh)
+
+    def planned_step(number):
+        planned.zero_grad()
+        return step(batch(number))
+
+    def eager_step(number):
+        eager.zero_grad()
+        loss = loss_fn(eager, batch(number))
+        loss.backward()
+        return loss.detach()
+
+    # The third length gives the graph that serves all later ones.
+    results = harness.interleave({"parallelize": planned_step, "shard": eager_step}, ROUNDS, 4)
+    return results, step.plan.summary().get("run eagerly", "nothing")
+
+
+if __name__ == "__main__":
+    report = harness.Report(argparse.ArgumentParser(description=__doc__))
+    results, eager_modules = harness.launch(time_both)[0]
+    harness.require_equal_losses(results)
+    report.show("Mamba, 2 ranks", results)
+    print(f"Run eagerly: {eager_modules}")
+    ratio = results["parallelize"]["seconds"] / results["shard"]["seconds"]
+    report.at_most("a step's time over eager shard", ratio, 1)
+    report.finish()
