@@ -28,7 +28,8 @@ def time_both():
         generator = torch.Generator().manual_seed(2 * number + sw.data_rank(mesh)[0])
         return torch.randint(4096, (4, lengths[number]), generator=generator)
 
-    step = sw.parallelize(planned, loss_fn, batch(0), mesh)
+    # Compiling the example's unrolled loop would take minutes, and no timed step uses that graph.
+    step = sw.parallelize(planned, loss_fn, batch(0), mesh, compile=False)
 
     def planned_step(number):
         planned.zero_grad()
@@ -40,8 +41,8 @@ def time_both():
         loss.backward()
         return loss.detach()
 
-    # The third length gives the graph that serves all later ones.
-    results = harness.interleave({"parallelize": planned_step, "shard": eager_step}, ROUNDS, 4)
+    # The second length gives the graph that serves all later ones.
+    results = harness.interleave({"parallelize": planned_step, "shard": eager_step}, ROUNDS)
     return results, step.plan.summary().get("run eagerly", "nothing")
 
 

@@ -426,6 +426,17 @@ def running_autograd_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def autograd_nodes(tensors: Sequence[torch.Tensor]) -> set[Any]:
+    """All that a backward pass from these tensors would run."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
+    seen = set(pending)
+    while pending:
+        fresh = {node for node, _ in pending.pop().next_functions if node} - seen
+        seen |= fresh
+        pending += fresh
+    return seen
+
+
 def run_last_in_backward(node: Any) -> None:
     """Of the nodes that are ready, autograd runs the one with the highest number first."""
     node._set_sequence_nr(0)

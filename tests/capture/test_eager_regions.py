@@ -242,8 +242,8 @@ def test_state_that_follows_the_batches(is_read):
         return models.mean_square(model, x) * (model[0].widest if is_read else 1)
 
     model, x = nn.Sequential(Widest(), nn.Linear(8, 8)), models.features(2)
-    twins = Twins("parallelize", model, loss_fn, x, recompute="auto" if is_read else "full")
     with pytest.warns(sw.ShardweaveWarning, match="widest") if is_read else nullcontext():
+        twins = Twins("parallelize", model, loss_fn, x, recompute="auto" if is_read else "full")
         for factor in (1, 4, 2):
             twins.check_parts([x * factor, x * 3 * factor, x])
             assert model[0].widest == twins.reference[0].widest
@@ -273,7 +273,9 @@ def test_a_loop_over_a_length_that_keeps_changing(pipeline):
     assert not eager_modules(twins)
     for length in range(4, 9):
         twins.check(batch_of(length))
-    assert captures(twins.step) == 3 and eager_modules(twins) == INNER
+    assert captures(twins.step) == 2 and eager_modules(twins) == INNER
+    twins.check(batch_of(3))
+    assert not eager_modules(twins)
 
 
 @on_ranks(2)

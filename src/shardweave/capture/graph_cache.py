@@ -128,7 +128,9 @@ class GraphCache:
 
     def _call_for(self, query: _Query, insists: bool) -> GraphCall:
         family = [each for each in self.graphs if each.facts == query.facts]
-        call = next(filter(None, map(query.bound_to, family)), None)
+        # A general graph may run eagerly what one for just these sizes has compiled.
+        preferred = sorted(family, key=lambda each: len(each.graph.eager))
+        call = next(filter(None, map(query.bound_to, preferred)), None)
         if call:
             found = call.captured
             self.graphs.remove(found)
@@ -216,7 +218,7 @@ class GraphCache:
         general = []
         if varying or any(each.values.derived for each in family):
             general.append(replace(fixed, varying=varying, is_symbolic=True))
-        if varying and earlier:
+        if varying:
             general.insert(0, replace(general[0], keeps_sizes_free=True))
         for example in () if is_hopeless else general:  # Symbols make a trace several times slower.
             try:

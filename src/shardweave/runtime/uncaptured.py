@@ -92,16 +92,10 @@ def _states_of_gradients(sharding: Sharding) -> list[_torch.TensorState | None]:
 
 def _refuse_unsharded_parameters(total: Tensor) -> None:
     """Their gradients would be neither weighted nor summed over ranks."""
-    pending: list[torch.autograd.graph.Node | None] = [total.grad_fn]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
+    for node in _torch.autograd_nodes([total]):
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, nn.Parameter) and not operands.owner_of(leaf):
             raise UsageError(
                 f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is in no sharded "
                 "model. Make it part of the model, shard its own model too, or freeze it."
             )
-        fresh = {other for other, _ in getattr(node, "next_functions", ())} - seen
-        seen |= fresh
-        pending += fresh

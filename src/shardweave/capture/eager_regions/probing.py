@@ -5,13 +5,13 @@ takes can still surprise a step, which then runs again.
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import flop_registry
 
 from shardweave import _torch
@@ -24,6 +24,8 @@ from shardweave.ir import SYMBOLIC, Size, TensorMeta, aten
 from shardweave.state.tensors.operands import tensors_in
 
 _LONG = 64  # A size from here up is halved for the second run, and a shorter one is doubled.
+
+_Storages = weakref.WeakValueDictionary[int, torch.UntypedStorage]  # By key, while they live.
 
 
 class Operand(NamedTuple):
@@ -44,8 +46,7 @@ class _Watch(_torch.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        # A weak reference frees the memory, but keeps its key from being given to another storage.
-        self.made: dict[int, StorageWeakRef] = {}
+        self.made = _Storages()
         self.operators, self.flops, self.moved_bytes = 0, 0.0, 0.0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,7 +64,7 @@ class _Watch(_torch.TorchDispatchMode):
         result = op(*args, **kwargs)
         results = [each for each in tensors_in([result]) if each.layout is torch.strided]
         for each in results if not (found and op.is_view) else ():
-            self.made[_torch.storage_key(each)] = StorageWeakRef(each.untyped_storage())
+            self.made[_torch.storage_key(each)] = each.untyped_storage()
         self.operators += 1
         if count_flops := flop_registry.get(op.overloadpacket):
             self.flops += count_flops(*args, **kwargs, out_val=result)
@@ -80,7 +81,7 @@ class Prober:
 
     def __init__(self, symbols: Mapping[str, torch.SymInt]) -> None:
         self._symbols = symbols
-        self._made: dict[str, list[dict[int, StorageWeakRef]]] = {}
+        self._made: dict[str, list[_Storages]] = {}
 
     def maker_of(self, tensor: Tensor) -> str | None:
         """The module in whose probe a tensor was made, if it was."""
@@ -157,9 +158,16 @@ def _first_run(
     batches.map_tensors(lambda _: None, run.returned, others=_refuse_python_value)
     form = batches.form_of(run.returned)
     behaviour = Behaviour(form, attributes.stashes(), watched, settings_of, settings_of(arguments))
-    _, weights, _ = call.split(made_up)
-    call.backward(run, weights, list(map(torch.ones_like, returned)))
+    if _has_custom_backward(returned):  # Not all of those work within `autograd.grad`.
+        _, weights, _ = call.split(made_up)
+        call.backward(run, weights, list(map(torch.ones_like, returned)))
     return behaviour, _results(run), effort
+
+
+def _has_custom_backward(returned: Sequence[Tensor]) -> bool:
+    """Beside the one with which every run begins."""
+    nodes = _torch.autograd_nodes(returned)
+    return sum(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes) > 1
 
 
 def _refuse_python_value(item: object) -> None:

@@ -72,7 +72,7 @@ class EagerRegions(TorchFunctionMode):
         self._values.stop(CannotRunAlone(name, reason), f"{name} cannot run eagerly: {reason}")
 
     def _snapshot(self, root: object) -> Snapshot:
-        target, own = self._target, [self, self._recorder]
+        target, own = self._target, [self, self._recorder, *self._reads.values()]
         return Snapshot({"root": root}, target.authors, target.sharding, leaving_out=own)
 
     def _call(
