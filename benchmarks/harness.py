@@ -110,8 +110,11 @@ def launch(function, link="loopback", ranks=2, environment=None, **arguments):
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(ranks)]
 
 
-def interleave(steps, rounds, warmup=2):
-    """On a rank: run each step in turn, round after round. Gives median seconds and all losses."""
+def interleave(steps, rounds, warmup=2, alternate=False):
+    """On a rank: run each step in turn, round after round. Gives median seconds and all losses.
+
+    With `alternate`, every other round goes in reverse.
+    """
     import torch
     import torch.distributed as dist
 
@@ -120,7 +123,8 @@ def interleave(steps, rounds, warmup=2):
     steady = (number for number in itertools.count(warmup) if (number + 1).bit_count() > 1)
     timed = list(itertools.islice(steady, rounds))
     for number in range(timed[-1] + 1):
-        for name, step in steps.items():
+        order = reversed if alternate and number % 2 else iter
+        for name, step in order(steps.items()):
             dist.barrier()
             start = time.perf_counter()
             loss = step(number)
@@ -133,6 +137,7 @@ def interleave(steps, rounds, warmup=2):
     return {
         name: {
             "seconds": statistics.median(seconds[name][n] for n in timed),
+            "rounds": [seconds[name][n] for n in timed],
             "losses": losses[name],
         }
         for name in steps

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import random
+import statistics
 
 import harness
 import torch
@@ -10,7 +11,7 @@ from transformers import MambaConfig, MambaForCausalLM
 
 import shardweave as sw
 
-ROUNDS = 15
+ROUNDS = 20
 
 
 def loss_fn(model, ids):
@@ -41,8 +42,9 @@ def time_both():
         loss.backward()
         return loss.detach()
 
-    # The second length gives the graph that serves all later ones.
-    results = harness.interleave({"parallelize": planned_step, "shard": eager_step}, ROUNDS)
+    # Whichever meets a new length first grows the heap for both, so they take turns at that.
+    steps = {"parallelize": planned_step, "shard": eager_step}
+    results = harness.interleave(steps, ROUNDS, alternate=True)
     return results, step.plan.summary().get("run eagerly", "nothing")
 
 
@@ -52,6 +54,8 @@ if __name__ == "__main__":
     harness.require_equal_losses(results)
     report.show("Mamba, 2 ranks", results)
     print(f"Run eagerly: {eager_modules}")
-    ratio = results["parallelize"]["seconds"] / results["shard"]["seconds"]
+    # Round by round, as a step's time grows with the square of its length.
+    pairs = zip(results["parallelize"]["rounds"], results["shard"]["rounds"])
+    ratio = statistics.median(ours / theirs for ours, theirs in pairs)
     report.at_most("a step's time over eager shard", ratio, 1)
     report.finish()

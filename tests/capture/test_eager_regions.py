@@ -1,5 +1,6 @@
 """A module that branches on activations runs as Python, and the rest of the step stays captured."""
 
+import warnings
 from contextlib import nullcontext
 
 import models
@@ -172,6 +173,51 @@ def test_state_that_a_rare_branch_sets_is_seen_by_the_loss():
     with pytest.warns(sw.ShardweaveWarning, match="0.inner cannot run eagerly by itself"):
         twins.check()
     assert model[0].inner.overflows == 1
+
+
+PENALTIES = []
+
+
+def appends_to_a_global(module, x):
+    PENALTIES.append(module.linear(x / 1e3).square().mean())
+    return x / 1e3
+
+
+def reads_another_weight(module, x):
+    return x / 1e3 @ module.others[0].weight
+
+
+def returns_its_input(module, x):
+    return x
+
+
+def hooks_its_input(module, x):
+    x.register_hook(lambda gradient: gradient / 2)
+    return module.linear(x)
+
+
+class Editing(Around):
+    def forward(self, x):
+        hidden = self.before(x)
+        result = self.inner(hidden).mul_(2)
+        return self.after(result + hidden) / 1e2
+
+
+@pytest.mark.parametrize(
+    "rare", [appends_to_a_global, reads_another_weight, returns_its_input, hooks_its_input]
+)
+@on_ranks(1)
+def test_a_rare_branch_that_reaches_beyond_its_module(rare):
+    def loss_fn(model, x):
+        PENALTIES.clear()
+        return models.mean_square(model, x) + sum(PENALTIES)
+
+    model = nn.Sequential(Editing(Gated(rare)), Around(nn.Tanh()))
+    if rare is reads_another_weight:
+        model[0].inner.others = [model[1].after]
+    model[0].before.bias.data.add_(200)
+    warnings.simplefilter("ignore", sw.ShardweaveWarning)  # Some end up wholly eager.
+    Twins("parallelize", model, loss_fn, models.features(4)).check()
 
 
 class Stashing(Experts):

@@ -144,6 +144,15 @@ def test_an_assertion_on_activations_is_deferred(check, kind, pipeline):
 
 
 @on_ranks(1)
+def test_a_failed_assertion_leaves_the_buffers_alone():
+    model = torch.nn.Sequential(Checked(raises), torch.nn.BatchNorm1d(8))
+    twins = Twins("parallelize", model, models.mean_square, models.features(4))
+    with pytest.raises(FloatingPointError):
+        twins.step(models.features(4) * torch.nan)
+    twins.check_state()
+
+
+@on_ranks(1)
 def test_a_branch_that_only_may_raise_is_no_assertion():
     def may_raise(x):
         if (x > 0).any() and x.max().item() < -1:

@@ -12,6 +12,7 @@ from reference import close, own_slice
 from torch.nn import functional
 
 import shardweave as sw
+from shardweave.capture import batches
 from shardweave.errors import UsageError
 
 LAYOUTS = {"sharded": (1, 2), "pipeline": (2, 1), "both": (2, 2)}
@@ -113,6 +114,13 @@ def test_greedy_decoding_in_a_pipeline():
         step.predict(lambda m, ids: m(ids), ids)
     with pytest.raises(UsageError, match="takes a function"):
         step.predict(ids)
+
+
+@on_ranks(1)
+def test_a_list_with_an_entry_for_each_row_is_warned_of():
+    batch = {"x": models.features(4), "lengths": [6, 6, 1, 1]}
+    with pytest.warns(sw.ShardweaveWarning, match="goes whole to every micro-batch"):
+        assert len(batches.split(batch, 2)) == 2
 
 
 @on_ranks(2)

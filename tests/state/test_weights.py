@@ -258,3 +258,10 @@ def test_a_plain_model_needs_no_transformers(tmp_path):
     with mock.patch.dict(sys.modules, dict.fromkeys(hidden)):
         state = loaded(on_meta(models.Stack, 1), file)
     close(state, reference.state_dict(), **EXACT)
+
+
+@on_ranks(1)
+def test_a_layer_that_the_model_lacks_is_warned_of(tmp_path):
+    models.decoder(3)[0].save_pretrained(tmp_path)
+    with pytest.warns(sw.ShardweaveWarning, match=r"no place for model\.layers\.2\."):
+        sw.shard(models.decoder(2)[0], sw.init(device="cpu"), weights=tmp_path)

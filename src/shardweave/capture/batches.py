@@ -7,7 +7,8 @@ tensors are always visited in the same order, and the user's batch is never chan
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, MutableMapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from shardweave import _torch
 from shardweave.devices import Device
-from shardweave.errors import UsageError
+from shardweave.errors import ShardweaveWarning, UsageError
 
 _BLANK = torch.empty(0, device="meta")
 
@@ -80,6 +81,8 @@ def split(batch: object, count: int) -> list[Microbatch]:
         )
     rows = sizes[-1]
     count = min(count, rows)
+    if count > 1:
+        _warn_of_lists(batch, rows)
     shortest, remainder = divmod(rows, count)
     parts = []
     start = 0
@@ -89,6 +92,20 @@ def split(batch: object, count: int) -> list[Microbatch]:
         parts.append(Microbatch(map_tensors(cut, batch), length / rows))
         start += length
     return parts
+
+
+def _warn_of_lists(batch: object, rows: int) -> None:
+    """Collators give lengths or names as lists. Another list may have that many entries by chance."""
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    for field in fields if isinstance(fields, list | tuple) else ():
+        if isinstance(field, list) and len(field) == rows and not tensors_in(field):
+            warnings.warn(
+                f"The batch has {rows} rows and a list of as many entries, which is not cut, but "
+                "goes whole to every micro-batch. If it has an entry for each row, make it a tensor, "
+                "or call step(microbatches=[...]). If not, make it a tuple.",
+                ShardweaveWarning,
+                stacklevel=1,
+            )
 
 
 def _cut(tensor: Tensor, rows: int, start: int, length: int) -> Tensor:

@@ -86,15 +86,8 @@ class GraphCache:
         hardware = sharding.mesh.hardware
         state = target.snapshot()
         settings = guards.torch_state(sharding)
-        common = [
-            "training",
-            training,
-            "predicting",
-            target.predicts,
-            "torch's settings",
-            settings,
-            *state.facts,
-        ]
+        purpose = training, target.predicts
+        common = ["training", purpose, "torch's settings", settings, *state.facts]
         stateful = len(self._stateful)
         calls, nearest = [], list[CapturedGraph]()
         for data, share in microbatches:
@@ -197,7 +190,7 @@ class GraphCache:
             raise unsettled
         self.captures += 1
         if self.captures == MOST_COMPILED:
-            cause = "a shape or an optimizer's setting"
+            cause = "a shape, a value of the batch or an optimizer's setting"
             if self.graphs and not family:
                 cause = guards.first_change(self.graphs[0].facts, query.facts)
             warnings.warn(

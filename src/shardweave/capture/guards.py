@@ -184,6 +184,10 @@ class Snapshot:
             self._journal.note_globals(function, scopes, names.all)
         return found
 
+    def objects(self) -> Sequence[object]:
+        """All that the roots lead to, but for plain values."""
+        return self._alive
+
     def settings(self) -> list[tuple[object, object]]:
         """The facts about numbers and text, which storing a tensor somewhere does not change."""
         pairs = zip(self.facts[::2], self.facts[1::2])

@@ -1,7 +1,7 @@
 """Compute that the graph cannot see into, such as a module that runs eagerly."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -24,10 +24,6 @@ class Opaque(ABC):
     def seconds(self, device: Device) -> float:
         """An estimate. It is never measured, as it might not take made-up inputs."""
         return device.launch_seconds
-
-    def saved_state(self) -> Callable[[], object]:
-        """A function that undoes what later calls will have changed in Python."""
-        return lambda: None
 
     def __repr__(self) -> str:
         return self.name

@@ -38,9 +38,8 @@ class Frame:
     """One micro-batch in a step. It owns each activation until the last reader has had it."""
 
     def __init__(self, call: Call, executable: Executable) -> None:
-        self.sizes, self.outside, self.executable = call.sizes, call.graph_call.outside, executable
+        self.call, self.sizes, self.executable = call, call.sizes, executable
         self.tensors: dict[tuple[Value, Part], Tensor] = {}  # By `Edge`.
-        self.form = call.graph_call.captured.form
         self.returned: dict[GraphOutput, Tensor] = {}
         self._readers = dict(executable.readers)
 
@@ -187,7 +186,7 @@ class Interpreter:
     def _outside(self, value: Value, frame: Frame) -> Tensor:
         if isinstance(value.source, Parameter):
             return self._gathered[value.source]
-        return frame.outside(value)
+        return frame.call.graph_call.outside(value)
 
     # Parameters and gradients
 

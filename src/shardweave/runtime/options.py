@@ -54,6 +54,8 @@ class Options:
             raise UsageError(f"microbatches={microbatches!r}: give a whole number from 1 up.")
         compiling = wants_compiling(compile, sharding.mesh.hardware)
         fixed: dict[str, str] = {}
+        if isinstance(recompute, bool):
+            raise UsageError(f"recompute={recompute}: use 'auto', 'none', 'cheap' or 'full'.")
         if not isinstance(recompute, str):
             fixed, recompute = dict.fromkeys(_modules_within(recompute, sharding), "full"), "none"
         fixed |= {name: s.recompute for name, s in sharding.settings.items() if s.recompute}

@@ -36,7 +36,7 @@ class Outputs:
                 raise UsageError(
                     f"The micro-batches' outputs cannot be joined on dimension 0: one is "
                     f"{_form(first)}, and another {_form(other)}. Pad them to one shape, and "
-                    "return the same things from each."
+                    "put whatever differs between micro-batches, such as ids, into tensors."
                 )
         columns = zip(*map(batches.tensors_in, self._parts))
         joined = batches.with_tensors(first, list(map(_join, columns)))
@@ -65,7 +65,10 @@ def of_frames(frames: Sequence[Frame], loaded: LoadedPlan) -> Outputs:
         _broadcast(made, maker, loaded)
     return Outputs(
         [
-            batches.with_tensors(frame.form, [frame.returned[o] for o in frame.executable.returned])
+            batches.with_tensors(
+                frame.call.graph_call.captured.form,
+                [frame.returned[o] for o in frame.executable.returned],
+            )
             for frame in frames
         ]
     )

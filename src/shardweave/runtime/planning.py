@@ -1,8 +1,8 @@
 """Makes the plan that all ranks run: estimate, search, measure what was chosen, search again."""
 
 import operator
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -21,24 +21,18 @@ from shardweave.plan.operations import HOP
 from shardweave.plan.plan import Plan
 from shardweave.plan.workload import (
     LEVELS,
-    Cost,
-    Costs,
-    Part,
     Structure,
     Workload,
-    costs_from_data,
-    costs_to_data,
 )
 from shardweave.runtime import agreement, paths
 from shardweave.runtime.agreement import Proposal
+from shardweave.runtime.costing import Costing
 from shardweave.runtime.executable import buffer_writers
 from shardweave.runtime.graphs import Call, PreparedGraph
 from shardweave.runtime.kernels import Kernels
 from shardweave.runtime.loaded import LoadedPlan
-from shardweave.runtime.measuring import Measurement, measure
 from shardweave.runtime.options import Options, free_memory
 from shardweave.runtime.paths import Path
-from shardweave.runtime.regions import CompiledRegion
 from shardweave.runtime.requests import request_for
 from shardweave.runtime.structure import structure_of
 from shardweave.runtime.verdicts import Tallied
@@ -46,10 +40,6 @@ from shardweave.state.sharding import Sharding
 
 _OCCASION = "planning a step"
 _ROUNDS = 3
-_WITNESSES = 4  # Timings come from the data ranks this near to the one with the most work.
-
-_Measured = dict[tuple[str, Part], Measurement]  # By level of recomputation and part.
-_Timing = tuple[tuple[str, Part], Measurement]
 
 
 class _Need(NamedTuple):
@@ -101,30 +91,20 @@ class Planner:
         path = self._covering_path(calls)
         agreement.require_same_parameters(self._sharding, path)
         structure = structure_of(path, self._sharding)
-        largest = {c.fingerprint.plan: c.within(path.segments) for c in sorted(calls, key=_size)}
-        leaders = self._leaders(largest)
-        led = [call for key, call in largest.items() if leaders[key] == self._mesh.control.index]
-        workload = self._estimate(structure, led, self._resident(structure, calls, need))
+        costing = Costing(self._mesh, calls, path.segments, self._kernels)
+        workload = self._estimate(structure, costing, self._resident(structure, calls, need))
         eager = {name: why for call in calls for name, why in call.prepared.graph.eager.items()}
         workload = replace(workload, eager=self._mesh.control.fold(_OCCASION, eager, operator.or_))
         request = request_for(
             structure, need.microbatches, self.budget, self._options, self._sharding, self.first
         )
         plan = self._choose(workload, request)
-        data = self._mesh.data
-        distances = (abs(data.index - leader % data.size) for leader in leaders.values())
-        is_witness = min(distances) < _WITNESSES
-        measured: _Measured = {}
         for _ in range(_ROUNDS if structure.training else 0):
-            timings = self._measure(list(largest.values()), plan)
-            found = _worst_of_all(self._mesh, timings if is_witness else [])
-            if found.keys() <= measured.keys():
+            if not costing.measure(plan):
                 break
-            measured = found | measured
-            corrected = replace(workload, costs=_corrected(workload.costs, measured))
-            plan = self._choose(corrected, request)
+            plan = self._choose(replace(workload, costs=costing.corrected(workload.costs)), request)
         self._require_fit(plan, need)
-        self._verify(plan, [call.prepared for call in largest.values()])
+        self._verify(plan, [call.prepared for call in costing.calls])
         return plan
 
     def _covering_path(self, calls: Sequence[Call]) -> Path:
@@ -148,12 +128,6 @@ class Planner:
             for use in path.within(segments).uses
         )
 
-    def _leaders(self, largest: Mapping[str, Call]) -> dict[str, int]:
-        """For each kind of graph, the rank with the most work speaks for all."""
-        shared = self._mesh.control.share(_OCCASION, {k: _size(c) for k, c in largest.items()})
-        keys = {key for sizes in shared for key in sizes}
-        return {k: max(range(len(shared)), key=lambda at: shared[at].get(k, -1)) for k in keys}
-
     def _resident(self, structure: Structure, calls: Sequence[Call], need: _Need) -> int:
         nbytes = sum(buffer.tensor.nbytes for buffer in self._sharding.buffers)
         nbytes += sum(tensor.nbytes for call in calls for tensor in call.inputs)
@@ -162,9 +136,8 @@ class Planner:
         nbytes += 2 * returned  # They are copied once, to be sent or joined.
         return nbytes + (_gradient_bytes(structure, self.first) if need.accumulates else 0)
 
-    def _estimate(self, structure: Structure, led: Sequence[Call], resident: int) -> Workload:
-        """With the leaders' costs and resident bytes. This rank is the leader of `led`."""
-        options, control = self._options, self._mesh.control
+    def _estimate(self, structure: Structure, costing: Costing, resident: int) -> Workload:
+        options = self._options
         fixed = {
             segment: options.fixed_levels[name]
             for segment, name in enumerate(structure.segments)
@@ -173,13 +146,10 @@ class Planner:
         levels = [*options.levels, *fixed.values()]
         if self._saved_plan is not None:
             levels += LEVELS
-        device = self._machine.device
-        own = [
-            [resident, costs_to_data(call.prepared.estimates(levels, device, options.compiling))]
-            for call in led
-        ]
-        residents, costs = zip(*control.fold(_OCCASION, own, operator.add))
-        return Workload(structure, _costliest(map(costs_from_data, costs)), max(residents), fixed)
+        costs, resident = costing.estimate(
+            levels, self._machine.device, options.compiling, resident
+        )
+        return Workload(structure, costs, resident, fixed)
 
     @property
     def _saved_plan(self) -> Mapping[str, Any] | None:
@@ -204,35 +174,6 @@ class Planner:
             return found
         schedule, choices = saved.from_data(data, workload, machine.layout)
         return search.assemble(workload, machine, schedule, choices, request.owners)
-
-    def _measure(self, calls: Sequence[Call], plan: Plan) -> list[_Timing]:
-        """Each rank measures what the plan gives it. That holds for all regions of equal work."""
-        mesh, timings = self._mesh, []
-        # All ranks finish compiling first, or a compiler would slow down another rank's timing.
-        with mesh.control.together("compiling regions"):
-            compiled = [self._compile(call, plan) for call in calls]
-        with mesh.control.together("timing regions"):
-            for call, (signatures, own) in zip(calls, compiled):
-                found = measure(own, call, self._kernels.compiling, mesh.hardware)
-                timings += [(key, found[name]) for key, name in signatures.items() if name in found]
-        return timings
-
-    def _compile(
-        self, call: Call, plan: Plan
-    ) -> tuple[dict[tuple[str, Part], str], dict[str, CompiledRegion]]:
-        """The signature of every region, and one of this rank's regions for each that it has."""
-        levels, rank_of = plan.choices.levels, plan.program.rank_of
-        signatures, own = {}, {}
-        for level in sorted(set(levels)):
-            for part, region in call.prepared.regions_at(level).items():
-                if region.is_empty or region.collective:
-                    continue
-                compiled = call.prepared.compiled(region)
-                signature = signatures[level, part] = compiled.signature(call.sizes)
-                is_here = rank_of[part.segment] == self._mesh.pipeline_rank
-                if is_here and level == levels[part.segment] and signature not in own:
-                    own[signature] = compiled.compile(self._kernels)
-        return signatures, own
 
     def _require_fit(self, plan: Plan, need: _Need) -> None:
         try:
@@ -271,10 +212,6 @@ class Planner:
             buffer.owner = writers.get(buffer.name, buffer.owner)
 
 
-def _size(call: Call) -> int:
-    return sum(tensor.numel() for tensor in call.inputs)
-
-
 def _connect_neighbours(mesh: ParallelMesh) -> None:
     """Communicators take device memory, so the usual ones must exist before what is free is read."""
     last = mesh.layout.pipeline - 1
@@ -299,44 +236,3 @@ def _gradient_bytes(structure: Structure, placed: Plan | None) -> int:
         for rank in owners.get(group.parameters[0], [0]):
             by_rank[rank] += group.trained_bytes
     return max(by_rank.values(), default=0)
-
-
-def _worst_of_all(mesh: ParallelMesh, own: Sequence[_Timing]) -> _Measured:
-    """Over all ranks, since a step waits for its slowest."""
-    worst: _Measured = {}
-    for rows in mesh.control.share(_OCCASION, own):
-        for (level, part), (seconds, peak_bytes) in rows:
-            key = level, Part(*part)
-            known = worst.get(key, Measurement(0.0, 0))
-            worst[key] = Measurement(max(seconds, known.seconds), max(peak_bytes, known.peak_bytes))
-    return worst
-
-
-def _costliest(candidates: Iterable[Costs]) -> Costs:
-    """For each segment, the costs of the graph that spends longest in it."""
-    merged: dict[str, dict[Part, Cost]] = defaultdict(dict)
-    longest: dict[int, float] = {}
-    for costs in candidates:
-        seconds: dict[int, float] = defaultdict(float)
-        for part, cost in next(iter(costs.values())).items():
-            seconds[part.segment] += cost.seconds
-        won = {segment for segment, own in seconds.items() if own > longest.get(segment, -1)}
-        longest.update((segment, seconds[segment]) for segment in won)
-        for level, table in costs.items():
-            merged[level].update((p, cost) for p, cost in table.items() if p.segment in won)
-    return dict(merged)
-
-
-def _corrected(costs: Costs, measured: Mapping[tuple[str, Part], Measurement]) -> Costs:
-    """Measured costs where there are any; elsewhere estimates, scaled by how far off those were."""
-    expected = sum(costs[level][part].seconds for level, part in measured)
-    scale = sum(each.seconds for each in measured.values()) / expected if expected else 1.0
-
-    def corrected(level: str, part: Part, cost: Cost) -> Cost:
-        found = measured.get((level, part), Measurement(cost.seconds * scale, cost.peak_bytes))
-        return replace(cost, seconds=found.seconds, peak_bytes=found.peak_bytes)
-
-    return {
-        level: {part: corrected(level, part, cost) for part, cost in table.items()}
-        for level, table in costs.items()
-    }

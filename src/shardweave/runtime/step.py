@@ -1,6 +1,5 @@
 """The training step that `parallelize` returns."""
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,27 +12,24 @@ from shardweave.capture.batches import Microbatch
 from shardweave.capture.example import CaptureTarget
 from shardweave.capture.failures import Fatal, Stale
 from shardweave.capture.graph_cache import MOST_COMPILED, Unsettled
-from shardweave.comm.endpoint import Matching
 from shardweave.comm.watchdog import watchdog
-from shardweave.eager import randomness
 from shardweave.errors import CaptureError, UsageError
 from shardweave.passes.context import Context
 from shardweave.plan import operations
 from shardweave.plan.plan import Plan
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import KINDS
-from shardweave.runtime import agreement, outputs, uncaptured, verdicts
+from shardweave.runtime import agreement, running
 from shardweave.runtime.agreement import Checksums, Proposal
 from shardweave.runtime.fallback import Fallback, Refusal
 from shardweave.runtime.freezing import TrainedFlags
 from shardweave.runtime.graphs import Call, Fingerprint, Graphs
-from shardweave.runtime.interpreter import Frame, Interpreter
+from shardweave.runtime.interpreter import Frame
 from shardweave.runtime.kernels import Kernels
 from shardweave.runtime.loaded import LoadedPlan
 from shardweave.runtime.options import Options
 from shardweave.runtime.outputs import Outputs
 from shardweave.runtime.planning import Planner
-from shardweave.runtime.totals import Totals
 from shardweave.state import adoption
 
 _NOTHING = object()
@@ -56,12 +52,6 @@ class _Request(NamedTuple):
         function = self.target.loss_fn
         code: object = getattr(function, "__code__", type(function))
         return self.training, self.target.predicts, code
-
-
-class _Outcome(NamedTuple):
-    loss: Tensor
-    metrics: dict[str, Tensor]
-    outputs: Outputs
 
 
 class _Attempt(NamedTuple):
@@ -195,7 +185,7 @@ class Step:
         training: bool,
         spans: list[Span] | None = None,
         predictor: Any = _NOTHING,
-    ) -> _Outcome:
+    ) -> running.Outcome:
         predicts = predictor is not _NOTHING
         try:
             self._follow_the_model()
@@ -209,7 +199,7 @@ class Step:
             outcome = self._try(request, spans)
         return outcome
 
-    def _try(self, request: _Request, spans: list[Span] | None) -> _Outcome | None:
+    def _try(self, request: _Request, spans: list[Span] | None) -> running.Outcome | None:
         """None if an eager region has surprised its graph. Nothing is left of the step then."""
         try:
             loaded, calls, proposals = self._agree(request)
@@ -231,34 +221,16 @@ class Step:
         if loaded is None:
             target, microbatches, training, _ = request
             is_uneven = len({proposal.microbatches for proposal in proposals}) > 1
-            totals, returned = uncaptured.run(target, microbatches, training, is_uneven)
-            sums = totals.tallies.summed()
-            return _Outcome(totals.finish(sums), sums.metrics(), returned)
+            return running.eagerly(target, microbatches, training, is_uneven)
         if request.training:
             self._latest = loaded.plan
-        return self._run_plan(loaded, calls, any(each.draws for each in proposals), spans)
-
-    def _run_plan(
-        self, loaded: LoadedPlan, calls: Sequence[Call], draws: bool, spans: list[Span] | None
-    ) -> _Outcome | None:
-        undo = verdicts.saved_state(calls if loaded.tallied.may_surprise else [])
-        with watchdog.doing("starting a step"):
-            try:
-                totals, returned = self._interpret(loaded, calls, draws, spans)
-            except BaseException as error:
-                # The others are part-way through the plan, and cannot leave it.
-                watchdog.announce(error)
-                raise
-        with self._mesh.matching(Matching.PROVEN):
-            sums = totals.tallies.summed(loaded.tallied.kinds)
-        if modules := sums.nonzero("surprise"):
-            undo()
-            self._graphs.cache.rule_out(modules, _SURPRISE)
+        frames = [Frame(call, call.prepared.executable(loaded, self._kernels)) for call in calls]
+        draws = any(proposal.draws for proposal in proposals)
+        outcome = running.planned(loaded, frames, draws, bool(self._options.budget), spans)
+        if isinstance(outcome, running.Surprised):
+            self._graphs.cache.rule_out(outcome.modules, _SURPRISE)
             return None
-        verdicts.raise_failed_check(sums, calls)
-        if loaded.tallied.uncertain:
-            totals.drop(loaded.tallied.unreached(sums))
-        return _Outcome(totals.finish(sums), sums.metrics(), returned)
+        return outcome
 
     def _predicting(self, function: Any) -> CaptureTarget:
         if not callable(function) or isinstance(function, torch.nn.Module):
@@ -379,8 +351,6 @@ class Step:
             return Refusal(reason, is_lasting=False)
         return None
 
-    # Running
-
     def _compile(self, calls: Sequence[Call], loaded: LoadedPlan) -> None:
         for call in calls:
             if call.prepared.has_executable(loaded):
@@ -392,22 +362,3 @@ class Step:
                 torch.autocast(self._mesh.device.type, enabled=False),
             ):
                 call.prepared.executable(loaded, self._kernels)
-
-    def _interpret(
-        self, loaded: LoadedPlan, calls: Sequence[Call], draws: bool, spans: list[Span] | None
-    ) -> tuple[Totals, Outputs]:
-        mesh = self._mesh
-        frames = [Frame(call, call.prepared.executable(loaded, self._kernels)) for call in calls]
-        # A GPU's allocator gives memory back by itself, and stops the host to do so.
-        trim_heap = bool(self._options.budget) and not mesh.hardware.is_asynchronous
-        with contextlib.ExitStack() as stack:
-            if draws and len(mesh.control.ranks) > 1:
-                stack.enter_context(
-                    randomness.own_stream(mesh.hardware, mesh.control.index, always_advance=True)
-                )
-            stack.enter_context(torch.no_grad())
-            # Whatever autocast was to do is in the graph already.
-            stack.enter_context(torch.autocast(mesh.device.type, enabled=False))
-            stack.enter_context(mesh.matching(Matching.PROVEN))
-            totals = Interpreter(loaded, frames).run(spans, trim_heap)
-            return totals, outputs.of_frames(frames, loaded)

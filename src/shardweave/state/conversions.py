@@ -80,6 +80,12 @@ def may_be_missing(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
+def may_be_unused(model: Any, key: str) -> bool:
+    """Whether the model says that its files may hold this tensor to no purpose."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, key) for pattern in patterns)
+
+
 def _has_tables() -> bool:
     """They came with transformers 5. Before it, files had the model's own names."""
     return all(map(importlib.util.find_spec, ("transformers", _ENGINE)))

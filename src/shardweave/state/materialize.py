@@ -169,6 +169,8 @@ def _sources(files: Weights, everything: Sequence[ModelTensor]) -> dict[ModelTen
         )
     absent = [member.name for member in missing if _is_saved(member)]
     files.warn_of_stale_adapters(absent)
+    quantised = (m for m in everything if isinstance(m, Parameter) and m.encoding)
+    files.warn_of_unused(found.values(), (name for each in quantised for name in each.names))
     if unset := [name for name in absent if not files.is_expected_missing(name)]:
         warnings.warn(
             f"{files.name} has no weights for {listing(unset, 12)}. They keep their initial values. "

@@ -1,7 +1,7 @@
 """Matches the tensors of a model with those of a checkpoint's files, as `from_pretrained` would."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -225,6 +225,31 @@ class Weights:
                     "of them a new nn.Parameter, or build the model with tie_word_embeddings=False."
                 )
         return part
+
+    def warn_of_unused(self, found: Iterable[Sequence[Source]], skipped: Iterable[str]) -> None:
+        """A further layer or a bias means another model. A head that it lacks does not.
+
+        `skipped` names the model's tensors that are never read from files.
+        """
+        used = {key for sources in found for source in sources for key in source.keys}
+        parts = {key.partition(".")[0] for key in used}
+        used.update(key for name in skipped for each in self.sources([name]) for key in each.keys)
+        models = [each.module for each in conversions.outermost_models(self._model)]
+        computed = tuple(f".{name.rpartition('.')[2]}" for name in self._unsaved)
+        unused = [
+            key
+            for key, entry in self._files.entries.items()
+            if key not in used and key.partition(".")[0] in parts and not key.endswith(computed)
+            if entry.dtype.is_floating_point
+            if not any(conversions.may_be_unused(model, key) for model in models)
+        ]
+        if unused:
+            warnings.warn(
+                f"The model has no place for {listing(unused)} of {self.name}. Unless you have "
+                "removed those on purpose, build it from the configuration of these weights.",
+                ShardweaveWarning,
+                stacklevel=1,
+            )
 
     def warn_of_stale_adapters(self, missing: Sequence[str]) -> None:
         """Some adapters start from values of the base weights, which are now being replaced."""

@@ -28,6 +28,9 @@ class Arguments(NamedTuple):
         batches.map_tensors(found.append, self, others=found.append)
         return found
 
+    def modules(self) -> list[nn.Module]:
+        return [leaf for leaf in self.leaves() if isinstance(leaf, nn.Module)]
+
     def objects(self) -> list[object]:
         """Those that are neither tensors nor plain values, such as a cache."""
         simple = (Tensor, *SYMBOLIC, *_PLAIN, *_SHARED)

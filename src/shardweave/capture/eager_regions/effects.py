@@ -4,9 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator, Set
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardweave.capture import batches
+from shardweave.capture.example import CaptureTarget
+from shardweave.capture.guards import Snapshot
+from shardweave.capture.journal import Journal
+from shardweave.capture.objects import Child
 
 _ABSENT = object()
 
@@ -74,3 +78,25 @@ def noting_reads(module: nn.Module, is_exempt: Callable[[], bool]) -> Iterator[s
 def _differs(old: object, new: object) -> bool:
     is_plain = type(old) is type(new) and isinstance(old, int | float | str)
     return old != new if is_plain else old is not new
+
+
+class Surroundings(Snapshot):
+    """All that a module can reach, such as globals, but for what `Attributes` watches in each call."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        target: CaptureTarget,
+        stashes: Set[Attribute],
+        journal: Journal | None = None,
+    ) -> None:
+        self._stashes = stashes
+        super().__init__({"module": module}, target.authors, target.sharding, journal)
+
+    def _attributes_of_module(self, module: nn.Module) -> list[Child]:
+        return [
+            (name, value)
+            for name, value in super()._attributes_of_module(module)
+            if not isinstance(value, Tensor | int | float | str | None)
+            and (module, name) not in self._stashes
+        ]

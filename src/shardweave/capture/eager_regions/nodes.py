@@ -13,6 +13,7 @@ from shardweave.capture import batches
 from shardweave.capture.eager_regions.arguments import Arguments, Surprise
 from shardweave.capture.eager_regions.effects import Attribute, Attributes
 from shardweave.capture.eager_regions.running import ModuleCall, Run
+from shardweave.capture.example import CaptureTarget
 from shardweave.ir import Opaque, TensorMeta
 from shardweave.plan.machine import Device
 
@@ -100,6 +101,7 @@ class Forward(Opaque):
 
     def __init__(
         self,
+        target: CaptureTarget,
         call: ModuleCall,
         behaviour: Behaviour,
         effort: Effort,
@@ -107,7 +109,9 @@ class Forward(Opaque):
         results: Sequence[TensorMeta],
         description: str,
     ) -> None:
-        self.name = f"eager {call.name}"
+        self.name, self.target = f"eager {call.name}", target
+        # Whether the step edits an argument or a result afterwards, which an alias would show.
+        self.is_edited = False
         self.call, self.behaviour, self.effort, self._random = call, behaviour, effort, random
         self.results, self._description = results, description
 
@@ -116,10 +120,6 @@ class Forward(Opaque):
 
     def seconds(self, device: Device) -> float:
         return self.effort.seconds(device)
-
-    def saved_state(self) -> Callable[[], object]:
-        is_stateful = self.behaviour.watched is not None
-        return Attributes(self.call.module).restore if is_stateful else super().saved_state()
 
     def token(self) -> TensorMeta:
         size = max(self.effort.saved_bytes, 2)
@@ -136,20 +136,25 @@ class Forward(Opaque):
             results = [*batches.tensors_in(run.returned), *run.buffers]
             if [(tuple(each.shape), each.dtype) for each in results] != wanted:
                 raise Surprise("its results have other shapes")
+            if self.is_edited and any(_shared(results, operands)):
+                raise Surprise("it returns an argument, and one of the two is then edited")
         except Surprise:
             blanks = [token.new_zeros(shape, dtype=dtype) for shape, dtype in wanted]
             return [token, surprise + 1, *blanks]
         setattr(token, _RUN, run)
-        return [token, surprise, *_owning(results, operands)]
+        return [token, surprise, *map(_owning, results, _shared(results, operands))]
 
 
-def _owning(results: Sequence[Tensor], operands: Sequence[Any]) -> Iterator[Tensor]:
+def _shared(results: Sequence[Tensor], operands: Sequence[Any]) -> Iterator[bool]:
     """A module may return an argument, or one tensor twice."""
     taken = {_torch.storage_key(each) for each in operands if isinstance(each, Tensor)}
-    for result in map(Tensor.detach, results):
-        is_own = _torch.storage_key(result) not in taken and not result.storage_offset()
-        taken.add(_torch.storage_key(result))
-        yield result if is_own else result.clone()
+    for key in map(_torch.storage_key, results):
+        yield key in taken
+        taken.add(key)
+
+
+def _owning(result: Tensor, is_shared: bool) -> Tensor:
+    return result.detach().clone() if is_shared or result.storage_offset() else result.detach()
 
 
 class Backward(Opaque):

@@ -133,6 +133,8 @@ class ModuleCall:
         saving.weights, saving.positions = (), {}
         if _state(arguments, read_only) != before:
             raise Surprise("it edits an argument or a parameter in place")
+        if any(any(_torch.gradient_hooks(each)) for each in read_only):
+            raise Surprise("it hooks the gradient of an argument or a parameter")
         if not all(isinstance(each, Tensor) for each in left):
             raise Surprise("it removes a buffer")
         return Run(returned, left, anchor, arrived, saving), arguments

@@ -22,7 +22,7 @@ from shardweave.capture.guards import Snapshot
 from shardweave.capture.obstacles import CannotRunAlone, Findings
 from shardweave.capture.recorder import Recorder
 from shardweave.capture.values import Values
-from shardweave.ir import SYMBOLIC, Entry, Tally, TensorMeta, aten
+from shardweave.ir import SYMBOLIC, Entry, Tally, TensorMeta, Value, aten
 from shardweave.state.tensors.operands import tensors_in
 
 
@@ -38,6 +38,7 @@ class EagerRegions(TorchFunctionMode):
         self._random = RandomState(list(generators))
         self._at_start: dict[nn.Module, list[object]] = {}
         self._reads: dict[nn.Module, set[Attribute]] = {}  # Of stateful modules, by the step.
+        self._passed: list[tuple[Forward, Tensor, Value]] = []  # Into a call or out of it.
         self.surprises: list[Tally] = []
         self.called: set[str] = set()
 
@@ -58,6 +59,8 @@ class EagerRegions(TorchFunctionMode):
             if modules:
                 stack.enter_context(self)
             yield
+        for forward, tensor, value in self._passed:
+            forward.is_edited |= self._recorder.ref(tensor).value is not value
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -119,6 +122,8 @@ class EagerRegions(TorchFunctionMode):
         record: Callable[..., Sequence[Tensor]] = _Recorded.apply
         results = record(self, forward, *operands)
         returned = len(results) - len(buffers)
+        for tensor in tensors_in([*given, *results[:returned]]):
+            self._passed.append((forward, tensor, recorder.ref(tensor).value))
         with torch.no_grad():
             for buffer, left in zip(buffers, results[returned:]):
                 buffer.tensor.copy_(left)
@@ -151,6 +156,9 @@ class EagerRegions(TorchFunctionMode):
         before = self._snapshot(call.module)
         if before.facts != self._at_start[call.module]:
             raise Surprise("the step changes its attributes or hooks before calling it")
+        _refuse_other_weights(
+            call, self._snapshot([call.module, arguments.objects(), arguments.modules()])
+        )
         settings_of = functools.partial(_settings_of, self._target)
         attributes, watched = Attributes(call.module), self._reads.get(call.module)
         behaviour, results, effort = self._prober.probe(call, known, as_given, settings_of, watched)
@@ -160,7 +168,7 @@ class EagerRegions(TorchFunctionMode):
         if after.settings() != before.settings():
             raise Surprise("it changes Python state")
         self._at_start[call.module] = after.facts
-        return Forward(call, behaviour, effort, self._random, results, description)
+        return Forward(self._target, call, behaviour, effort, self._random, results, description)
 
     def record_forward(self, forward: Forward, operands: Sequence[Any]) -> list[Tensor]:
         """The token, and then the results."""
@@ -229,6 +237,18 @@ class _Recorded(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         found = iter(ctx.regions.record_backward(ctx.op, ctx.saved_tensors, ctx.metas, gradients))
         return None, None, *(next(found) if wanted else None for wanted in ctx.op.call.is_trained)
+
+
+def _refuse_other_weights(call: ModuleCall, reachable: Snapshot) -> None:
+    """A branch that no probe takes might use them, and they are not gathered for it."""
+    own = {id(each) for each in (*call.module.modules(), *(p.tensor for p in call.parameters))}
+    for item in reachable.objects():
+        is_weight = isinstance(item, nn.Parameter) and not isinstance(item, _torch.FakeTensor)
+        holds_any = isinstance(item, nn.Module) and any(
+            _torch.parameter_slots(item) or _torch.buffer_slots(item)
+        )
+        if (is_weight or holds_any) and id(item) not in own:
+            raise Surprise("it can reach the weights of another module")
 
 
 def _restorer(state: dict[str, Any]) -> tuple[Any, ...]:
