@@ -355,6 +355,7 @@ def is_in_functional_call() -> bool:
     return is_called_from(stateless._functional_call)
 
 
+HOOK_TABLES = frozenset(name for name in vars(torch.nn.Module()) if "hooks" in name)
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 

@@ -9,7 +9,7 @@ from ranks import on_ranks
 @pytest.mark.parametrize(
     ("name", "layout", "verdict"),
     [
-        ("paligemma", "sharded", Verdict.EXACT),  # An assertion, and a rank with no image.
+        ("llava", "sharded", Verdict.EXACT),  # An assertion, and a rank with no image.
         ("wav2vec2", "pipelined", Verdict.EXACT),  # A range check on labels.
         ("llama-dynamic-rope", "pipelined", Verdict.EAGER_MODULES),  # The batch decides a branch.
         ("switch-transformers", "pipelined", Verdict.EAGER_MODULES),  # A loop over experts.

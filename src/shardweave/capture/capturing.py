@@ -1,6 +1,7 @@
 """Captures a step, once it has shown that one trace stands for every call."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from shardweave.capture.example import CaptureTarget, Example
 from shardweave.capture.failures import ChangesState, FirstCall
 from shardweave.capture.guards import Snapshot, first_change
 from shardweave.capture.journal import Journal
+from shardweave.capture.objects import Child
 from shardweave.capture.obstacles import Obstructed
 from shardweave.capture.tracing import Trace, trace
 from shardweave.errors import CaptureError
@@ -105,8 +107,6 @@ def _refuse_lasting_effects(
     last = target.snapshot()
     if last.facts != after.facts or (again.leftovers and not last.same_tensors(after)):
         raise target.refusal(ChangesState, f"each call changes Python state ({changed})")
-    if first.values.guards and before.settings() != after.settings():
-        raise first_call  # What it has stored may stem from this batch's values.
     is_alike = not any(map(first.depends_on_the_step, again.leftovers))
     if is_alike and audit.varying_part(first.graph) != audit.varying_part(again.graph):
         # A cached mask is no longer seen to be causal, so compare with attention as it is written.
@@ -115,5 +115,27 @@ def _refuse_lasting_effects(
         journal.undo()
         earlier = trace(target, as_written, journal)
         is_alike = audit.varying_part(earlier.graph) == audit.varying_part(later.graph)
-    if not is_alike:
+    if not is_alike or (first.values.guards and _has_stored_values(target, journal)):
         raise first_call
+
+
+class _WithoutHooks(Snapshot):
+    def _attributes_of_module(self, module: torch.nn.Module) -> list[Child]:
+        found = super()._attributes_of_module(module)
+        return [(name, value) for name, value in found if name not in _torch.HOOK_TABLES]
+
+
+def _has_stored_values(target: CaptureTarget, journal: Journal) -> bool:
+    """Whether a trace may have kept what it read of its batch. The journal is undone afterwards.
+
+    Libraries install hooks in their first call, and note that in a new flag. Those are harmless.
+    """
+
+    def settings() -> Counter[tuple[object, object]]:
+        roots = {"model": target.sharding.model, "loss_fn": target.loss_fn}
+        return Counter(_WithoutHooks(roots, target.authors, target.sharding).settings())
+
+    after = settings()
+    journal.undo()
+    before = settings()
+    return bool(before - after) or any(fact != repr(True) for _, fact in after - before)
