@@ -24,6 +24,7 @@ from torch._C._distributed_c10d import Store, Work
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.utils import parametrize
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -353,6 +354,10 @@ def is_in_functional_call() -> bool:
     from torch.nn.utils import stateless
 
     return is_called_from(stateless._functional_call)
+
+
+def is_registering_parametrization(frame: FrameType) -> bool:
+    return frame.f_code is parametrize.register_parametrization.__code__
 
 
 HOOK_TABLES = frozenset(name for name in vars(torch.nn.Module()) if "hooks" in name)

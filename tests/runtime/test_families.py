@@ -90,3 +90,15 @@ def test_hugging_face_checkpointing_and_lora(mode, reentrant):
         model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     )
     Twins(mode, model.train(), loss_fn, batch_of(4)).train(sgd, steps=2)
+
+
+@pytest.mark.parametrize(("mode", "pipeline"), [("shard", 1), ("parallelize", 2)])
+@on_ranks(2)
+def test_lora_on_fused_experts(mode, pipeline):
+    """PEFT adds a parametrisation in each forward pass, and removes it again."""
+    model, loss_fn, batch_of = models.experts()
+    targets = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **targets))
+    twins = Twins(mode, model, loss_fn, batch_of(4), mesh_of((pipeline, 1, -1)))
+    twins.check()
+    twins.check()

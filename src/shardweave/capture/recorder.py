@@ -369,6 +369,8 @@ class Recorder(_torch.TorchDispatchMode):
     def _view_in_place(
         self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if op is aten.set_.source_Tensor and args[0] is args[1]:  # As a new parametrisation does.
+            return args[0]
         name, _, overload = op.__name__.partition(".")
         plain = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
         if plain is None or not plain.is_view:

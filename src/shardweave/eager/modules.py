@@ -6,6 +6,7 @@ where they were, so `isinstance`, names and state dicts do not change.
 
 import contextvars
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -198,7 +199,10 @@ def _read(module: nn.Module, attribute: str) -> object:
         return value
     if _torch.is_fx_tracing():
         return leaves.traced_read(module, attribute)
-    return bound.engine.read(unit, index) if bound.engine.is_computing else value
+    # A parametrisation that is added in a forward pass would keep the gathered copy for good.
+    if not bound.engine.is_computing or _torch.is_registering_parametrization(sys._getframe(2)):
+        return value
+    return bound.engine.read(unit, index)
 
 
 def _attribute(name: str) -> property:
