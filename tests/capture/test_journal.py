@@ -28,7 +28,7 @@ def test_a_tensor_stashed_over_a_number_in_a_list_never_shows_the_old_value(kind
     for seed in range(3):
         step(features(2, seed))
         with pytest.raises(
-            sw.ShardweaveError, match=rf"`\[{length - 1}\]`.* Copy it into a buffer"
+            sw.ShardweaveError, match=rf"`\[{length - 1}\]`.* Return it in a Result"
         ):
             float(log[-1])
         assert list(log)[:-1] == [0.5] * (length - 1)
