@@ -131,7 +131,6 @@ class CapturedGraph:
 
     def _through_guards(self, call: "GraphCall") -> "GraphCall | None":
         """In order, since a later guard's operators may be valid only if the earlier ones hold."""
-
         evaluator = Evaluator(
             lambda value: call.outside(value).to(value.meta.device),
             lambda size: call.sizes.as_recorded(size),

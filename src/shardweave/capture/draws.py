@@ -16,7 +16,7 @@ class Draws:
     """
 
     def __init__(self, hardware: Device) -> None:
-        self._generators = list(dict.fromkeys([torch.default_generator, hardware.generator]))
+        self._generators = hardware.generators
         for generator in self._generators:
             generator.manual_seed(_SEED)
         self._expected = self._states()

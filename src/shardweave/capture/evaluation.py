@@ -1,11 +1,12 @@
 """Computes some values of a graph for real, an operator at a time, before the step runs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from shardweave.capture.recorder import results_of
 from shardweave.ir import Node, Ref, Value, restrided
 
 
@@ -19,7 +20,7 @@ class Evaluator:
 
     def run(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            for value, tensor in zip(node.outputs, _listed(self.call(node))):
+            for value, tensor in zip(node.outputs, results_of(self.call(node))):
                 if value:
                     self.tensors[value] = restrided(tensor, value.meta.concrete(self._size).stride)
 
@@ -52,10 +53,6 @@ class Evaluator:
         return self.tensors[value] if value in self.tensors else self._outside(value)
 
 
-def _listed(result: Any) -> Sequence[Any]:
-    return result if isinstance(result, list | tuple) else [result]
-
-
 class ValueGuard(NamedTuple):
     """An operator that a trace has run for real, and that must run again before each step.
 
@@ -76,6 +73,8 @@ class ValueGuard(NamedTuple):
         result = evaluator.call(self.node)
         if self.node.op is torch.ops.aten.alias.default:
             return result.tolist()
-        if not isinstance(_listed(result)[0], Tensor):
+        if not isinstance(results_of(result)[0], Tensor):
             return result
-        return [tensor.clone(memory_format=torch.contiguous_format) for tensor in _listed(result)]
+        return [
+            tensor.clone(memory_format=torch.contiguous_format) for tensor in results_of(result)
+        ]

@@ -58,7 +58,8 @@ class Cell:
     storage: torch.UntypedStorage  # Held, so that no other storage gets its key.
 
 
-def _tensors(result: Any) -> list[Any]:
+def results_of(result: Any) -> list[Any]:
+    """What an operator has returned, whether one thing or several."""
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
@@ -289,7 +290,7 @@ class Recorder(_torch.TorchDispatchMode):
             result = _NEEDS_VALUES  # Answered outside this block, so that errors are not chained.
         if result is _NEEDS_VALUES:
             return self.values.answer(node, args, kwargs)
-        tensors = _tensors(result)
+        tensors = results_of(result)
         made = [isinstance(t, Tensor) and self._is_new(t) for t in tensors]
         if not edited and not any(made) and schema.returns:
             self._note_views(op, args, kwargs, result)
@@ -354,7 +355,7 @@ class Recorder(_torch.TorchDispatchMode):
     def _note_views(
         self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
-        for index, tensor in enumerate(_tensors(result)):
+        for index, tensor in enumerate(results_of(result)):
             if isinstance(tensor, Tensor) and id(tensor) not in self._known:
                 cell, views = self._place(args[0])
                 if cell is self._cells[_torch.storage_key(tensor)]:

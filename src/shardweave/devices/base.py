@@ -109,10 +109,15 @@ class Device(ABC):
     @abstractmethod
     def generator(self) -> torch.Generator: ...
 
+    @property
+    def generators(self) -> list[torch.Generator]:
+        """The host's, and the device's if that is another."""
+        return list(dict.fromkeys([torch.default_generator, self.generator]))
+
     @contextlib.contextmanager
     def keeping_random_state(self) -> Iterator[None]:
         """Restore the generators of this device and of the host when the block ends."""
-        states = [(each, each.get_state()) for each in (torch.default_generator, self.generator)]
+        states = [(each, each.get_state()) for each in self.generators]
         try:
             yield
         finally:

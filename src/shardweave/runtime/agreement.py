@@ -21,7 +21,7 @@ from shardweave.runtime.fallback import Refusal
 from shardweave.runtime.paths import Path
 from shardweave.state.sharding import Sharding
 
-_PLANNING = "planning a step"
+PLANNING = "planning a step"
 
 
 class Proposal(NamedTuple):
@@ -114,7 +114,7 @@ def paths_of_all(mesh: ParallelMesh, own: Iterable[Path]) -> dict[Path, int]:
     """Every distinct path of any rank, with the first rank that takes it."""
     rank = mesh.control.ranks[mesh.control.index]
     told = {digest(data): [rank, data] for data in map(Path.to_data, dict.fromkeys(own))}
-    merged = mesh.control.fold(_PLANNING, told, lambda ours, theirs: {**ours, **theirs, **ours})
+    merged = mesh.control.fold(PLANNING, told, lambda ours, theirs: {**ours, **theirs, **ours})
     return {Path.from_data(data): rank for rank, data in merged.values()}
 
 
@@ -134,9 +134,9 @@ def require_same_parameters(sharding: Sharding, path: Path) -> None:
     control = sharding.mesh.control
     trained = {use.parameter for use in path.uses if use.how.endswith("writers")}
     own = {p.name: [str(p.dtype), p.name in trained and p.is_trained] for p in sharding.parameters}
-    if len(control.fold(_PLANNING, [digest(own)], union)) == 1:
+    if len(control.fold(PLANNING, [digest(own)], union)) == 1:
         return
-    first, *_ = views = control.share(_PLANNING, own)
+    first, *_ = views = control.share(PLANNING, own)
     rank, view = next((rank, view) for rank, view in zip(control.ranks, views) if view != first)
     ranks = f"Ranks {control.ranks[0]} and {rank}"
     if cast := [name for name in own if first[name][0] != view.get(name, [None])[0]]:

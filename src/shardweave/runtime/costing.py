@@ -9,12 +9,12 @@ from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.plan.machine import Device
 from shardweave.plan.plan import Plan
 from shardweave.plan.workload import Cost, Costs, Part, costs_from_data, costs_to_data
+from shardweave.runtime.agreement import PLANNING
 from shardweave.runtime.graphs import Call
 from shardweave.runtime.kernels import Kernels
 from shardweave.runtime.measuring import Measurement, measure
 from shardweave.runtime.regions import CompiledRegion
 
-_OCCASION = "planning a step"
 _WITNESSES = 4  # Timings come from the data ranks this near to a leader.
 
 _Measured = dict[tuple[str, Part], Measurement]  # By level of recomputation and part.
@@ -32,7 +32,7 @@ class Costing:
             call.fingerprint.plan: call.within(segments) for call in sorted(calls, key=_size)
         }
         self.calls = list(largest.values())  # This rank's largest of each kind.
-        shared = mesh.control.share(_OCCASION, {key: _size(call) for key, call in largest.items()})
+        shared = mesh.control.share(PLANNING, {key: _size(call) for key, call in largest.items()})
         leaders = {
             key: max(range(len(shared)), key=lambda index: shared[index].get(key, -1))
             for key in {key for sizes in shared for key in sizes}
@@ -50,7 +50,7 @@ class Costing:
             [costs_to_data(call.prepared.estimates(levels, device, fused)), resident]
             for call in self._led
         ]
-        costs, residents = zip(*self._mesh.control.fold(_OCCASION, own, operator.add))
+        costs, residents = zip(*self._mesh.control.fold(PLANNING, own, operator.add))
         return _costliest(map(costs_from_data, costs)), max(residents)
 
     def measure(self, plan: Plan) -> bool:
@@ -99,7 +99,7 @@ def _size(call: Call) -> int:
 def _worst_of_all(mesh: ParallelMesh, own: Sequence[_Timing]) -> _Measured:
     """Over all ranks, since a step waits for its slowest."""
     worst: _Measured = {}
-    for rows in mesh.control.share(_OCCASION, own):
+    for rows in mesh.control.share(PLANNING, own):
         for (level, part), (seconds, peak_bytes) in rows:
             key = level, Part(*part)
             known = worst.get(key, Measurement(0.0, 0))

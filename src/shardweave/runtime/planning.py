@@ -25,7 +25,7 @@ from shardweave.plan.workload import (
     Workload,
 )
 from shardweave.runtime import agreement, paths
-from shardweave.runtime.agreement import Proposal
+from shardweave.runtime.agreement import PLANNING, Proposal
 from shardweave.runtime.costing import Costing
 from shardweave.runtime.executable import buffer_writers
 from shardweave.runtime.graphs import Call, PreparedGraph
@@ -38,7 +38,6 @@ from shardweave.runtime.structure import structure_of
 from shardweave.runtime.verdicts import Tallied
 from shardweave.state.sharding import Sharding
 
-_OCCASION = "planning a step"
 _ROUNDS = 3
 
 
@@ -62,7 +61,7 @@ class Planner:
         self._machine = calibrate(mesh)
         if mesh.hardware.is_asynchronous:
             _connect_neighbours(mesh)
-        self.budget = options.budget or min(mesh.control.share(_OCCASION, free_memory(sharding)))
+        self.budget = options.budget or min(mesh.control.share(PLANNING, free_memory(sharding)))
         self.first: Plan | None = None
         self._loaded: dict[_Need, LoadedPlan] = {}
 
@@ -78,7 +77,7 @@ class Planner:
             if loaded is None or not self._has_room_to_accumulate(loaded.plan):
                 with torch.autocast(self._mesh.device.type, enabled=False):
                     plan = self._plan(calls, need)
-                tallied = Tallied.of_all(self._mesh, _OCCASION, calls)
+                tallied = Tallied.of_all(self._mesh, PLANNING, calls)
                 loaded = LoadedPlan(plan, self._sharding, tallied)
             self._loaded[need] = loaded
         return self._loaded[need]
@@ -94,7 +93,7 @@ class Planner:
         costing = Costing(self._mesh, calls, path.segments, self._kernels)
         workload = self._estimate(structure, costing, self._resident(structure, calls, need))
         eager = {name: why for call in calls for name, why in call.prepared.graph.eager.items()}
-        workload = replace(workload, eager=self._mesh.control.fold(_OCCASION, eager, operator.or_))
+        workload = replace(workload, eager=self._mesh.control.fold(PLANNING, eager, operator.or_))
         request = request_for(
             structure, need.microbatches, self.budget, self._options, self._sharding, self.first
         )
@@ -167,9 +166,9 @@ class Planner:
                 )
             return search.assemble(workload, machine, schedule, choices)
         # One rank searches. On cores that ranks share, all doing so would take as many times longer.
-        with control.together(_OCCASION):
+        with control.together(PLANNING):
             found = None if control.index else search.closest(workload, machine, request)
-        (data,) = control.fold(_OCCASION, [found.decisions()] if found else [], union)
+        (data,) = control.fold(PLANNING, [found.decisions()] if found else [], union)
         if found:
             return found
         schedule, choices = saved.from_data(data, workload, machine.layout)
@@ -202,12 +201,12 @@ class Planner:
         listed = [
             [(op.code, op.subject, microbatch) for op, microbatch in own] for own in program.ranks
         ]
-        self._mesh.control.agree(_OCCASION, {"the plan": digest(listed)})
+        self._mesh.control.agree(PLANNING, {"the plan": digest(listed)})
         own: dict[str, int] = {}
-        with self._mesh.control.together(_OCCASION):
+        with self._mesh.control.together(PLANNING):
             for prepared in graphs:
                 own |= buffer_writers(prepared.regions(plan.choices.levels), program)
-        writers = self._mesh.control.fold(_OCCASION, own, operator.or_)
+        writers = self._mesh.control.fold(PLANNING, own, operator.or_)
         for buffer in self._sharding.buffers:
             buffer.owner = writers.get(buffer.name, buffer.owner)
 

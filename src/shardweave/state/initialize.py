@@ -62,7 +62,7 @@ def _run_initialisers(
     # Children first, as in a constructor, so that a parent can overwrite their values.
     for name in sorted(involved, key=lambda name: (-len(names.ancestors(name)), name)):
         module = modules[name]
-        for generator in (torch.default_generator, hardware.generator):
+        for generator in hardware.generators:
             generator.manual_seed(zlib.crc32(name.encode(), seed))
         hooks = (getattr(modules[above], "_init_weights", None) for above in names.ancestors(name))
         init_weights = next((hook for hook in hooks if _takes_module(hook)), None)

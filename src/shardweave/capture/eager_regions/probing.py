@@ -186,7 +186,7 @@ def _made_up(
     seed: int,
 ) -> list[Any]:
     """The same on every rank, so that the stages of a pipeline reach the same findings."""
-    for generator in (torch.default_generator, call.sharding.mesh.hardware.generator):
+    for generator in call.sharding.mesh.hardware.generators:
         generator.manual_seed(seed)
     given, weights, buffers = call.split(operands)
     return [

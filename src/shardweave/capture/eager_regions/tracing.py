@@ -33,9 +33,7 @@ class EagerRegions(TorchFunctionMode):
         super().__init__()
         self._target, self._recorder, self._values = target, recorder, values
         self._prober, self.reach = Prober(values.symbols), Reach(recorder)
-        hardware = target.sharding.mesh.hardware
-        generators = dict.fromkeys([torch.default_generator, hardware.generator])
-        self._random = RandomState(list(generators))
+        self._random = RandomState(target.sharding.mesh.hardware.generators)
         self._at_start: dict[nn.Module, list[object]] = {}
         self._reads: dict[nn.Module, set[Attribute]] = {}  # Of stateful modules, by the step.
         self._passed: list[tuple[Forward, Tensor, Value]] = []  # Into a call or out of it.
