@@ -21,7 +21,7 @@ PYTEST = pytest -q
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[train,lora,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[train,lora,trl,lightning,dev]'
 	touch $@
 
 demo: .venv/ready

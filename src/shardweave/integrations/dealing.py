@@ -1,0 +1,193 @@
+"""Deals the batches of a one-process data loader to the data ranks, each row exactly once.
+
+In a round, data rank i gets the i-th of the next batches, so a round is what one process would get
+as one large batch. Frameworks fill a short last round with repeated rows, which are then trained on
+twice. Here a rank that is left without a batch runs a filler, whose weight is zero.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from shardweave.capture import batches
+from shardweave.comm.control import union
+from shardweave.errors import RankError, UsageError
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.runtime.agreement import batch_checksum
+
+_OCCASION = "starting a pass over a data loader"
+# What a `DataLoader` is given, apart from its dataset and its order.
+_LOADER_OPTIONS = (
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
+    *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
+)
+
+
+class Deal(NamedTuple):
+    """One round, as one data rank sees it."""
+
+    rows: tuple[int, ...]  # By data rank. A filler has none.
+    rank: int
+
+    @property
+    def is_even(self) -> bool:
+        return len(set(self.rows)) == 1
+
+    @property
+    def is_filler(self) -> bool:
+        return not self.rows[self.rank]
+
+    @property
+    def weight(self) -> float:
+        """The factor on this rank's mean that makes the mean over ranks that of the round's rows."""
+        return self.rows[self.rank] * len(self.rows) / sum(self.rows)
+
+
+class Dealer:
+    """Yields this rank's part of each round of `source`. Only a last round can be uneven."""
+
+    def __init__(
+        self, source: Iterable[Any], mesh: ParallelMesh, batch_size: int | None, drop_last: bool
+    ) -> None:
+        self.source, self.mesh = source, mesh
+        self.batch_size, self.drop_last = batch_size, drop_last
+        self.even = Deal((batch_size or 1,) * mesh.data.size, mesh.data.index)
+        self.latest = self.even  # A loader reads ahead, so it holds only once the pass has ended.
+        self._rounds_dealt = 0
+
+    def __len__(self) -> int:
+        if not isinstance(self.source, Sized):
+            raise TypeError("The data has no length.")
+        rounds, rest = divmod(len(self.source), self.mesh.data.size)
+        return rounds + 1 if rest and not self.drop_last else rounds
+
+    def __iter__(self) -> Iterator[Any]:
+        self._rounds_dealt, self.latest = 0, self.even
+        index, count = self.mesh.data.index, self.mesh.data.size
+        for parts in self._rounds():
+            if len(parts) < count and self.drop_last:
+                return
+            rows = [self._rows_of(part) if self.batch_size else 1 for part in parts]
+            self.latest = Deal((*rows, *[0] * (count - len(parts))), index)
+            self._rounds_dealt += 1
+            yield parts[index] if index < len(parts) else parts[0]
+
+    def deal_at(self, number: int) -> Deal:
+        """That of a round of this pass which has been yielded, counted from 0."""
+        return self.latest if number == self._rounds_dealt - 1 else self.even
+
+    def _rounds(self) -> Iterator[list[Any]]:
+        count = self.mesh.data.size
+        # Samplers draw their seed at their first batch, so only that needs the first rank's generator.
+        own = torch.get_rng_state().numpy().tobytes().hex()
+        first_ranks = self.mesh.control.fold(_OCCASION, own, lambda first, _: first)
+        with torch.random.fork_rng(devices=[], enabled=own != first_ranks):
+            torch.set_rng_state(torch.frombuffer(bytearray.fromhex(first_ranks), dtype=torch.uint8))
+            remaining = iter(self.source)
+            parts = list(itertools.islice(remaining, count))
+        if len(self.mesh.control.fold(_OCCASION, [self._checksum(parts)], union)) > 1:
+            raise RankError(
+                "The ranks' data loaders start with different rows, so dealing them would skip some "
+                "rows and repeat others. Give every rank the loader that one process would have: "
+                "the same data and seeds, and no split by rank."
+            )
+        while parts:
+            yield parts
+            parts = list(itertools.islice(remaining, count))
+
+    def _rows_of(self, part: Any) -> int:
+        raise NotImplementedError
+
+    def _checksum(self, parts: list[Any]) -> object:
+        raise NotImplementedError
+
+
+class DealtIndices(Dealer):
+    """A batch sampler, with which each rank loads only its own rows."""
+
+    @property
+    def sampler(self) -> object:
+        """Frameworks look here for the sampler on which they call `set_epoch`."""
+        return getattr(self.source, "sampler", None)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
+
+    def _rows_of(self, part: Any) -> int:
+        return len(part)
+
+    def _checksum(self, parts: list[Any]) -> object:
+        return repr(parts)
+
+
+class DealtStream(Dealer, IterableDataset[Any]):
+    """Data without indices. Every rank reads all of it, and keeps its own batches."""
+
+    source: DataLoader[Any]
+    _epoch = 0
+    _peeked: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        peeked, self._peeked = self._peeked, None
+        return peeked or super().__iter__()
+
+    def peek(self) -> Any:
+        """The first batch, or None. The next pass has it too, as a stream may not start again."""
+        remaining = iter(self)
+        first = list(itertools.islice(remaining, 1))
+        self._peeked = itertools.chain(first, remaining)
+        return first[0] if first else None
+
+    def set_epoch(self, epoch: int) -> None:
+        for part in (self.source.dataset, self.source.sampler):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+                if epoch != self._epoch:
+                    self._peeked = None
+        self._epoch = epoch
+
+    def _rows_of(self, part: Any) -> int:
+        return next((len(tensor) for tensor in batches.tensors_in(part) if tensor.dim()), 1)
+
+    def _checksum(self, parts: list[Any]) -> object:
+        listed = [batches.Microbatch(part, 1.0) for part in parts]
+        return batch_checksum(listed, on_host=True, on_device=True)
+
+
+def dealt(
+    loader: DataLoader[Any], mesh: ParallelMesh, build: Callable[..., Any] = DataLoader
+) -> DataLoader[Any]:
+    """A loader of this rank's batches, made by `build`. Every rank must start each pass over it."""
+    if not loader.in_order:
+        raise UsageError("A loader with in_order=False cannot be dealt to ranks. Leave that out.")
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        stream = DealtStream(loader, mesh, loader.batch_size, loader.drop_last)
+        # With a generator of its own, it leaves torch's as the inner loader alone would.
+        options = {"batch_size": None, "collate_fn": _as_it_is, "generator": torch.Generator()}
+        result: DataLoader[Any] = build(stream, **options)
+        return result
+    order = loader.batch_sampler
+    size, drop_last = getattr(order, "batch_size", None), getattr(order, "drop_last", False)
+    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+    result = build(
+        loader.dataset, batch_sampler=DealtIndices(order, mesh, size, drop_last), **options
+    )
+    return result
+
+
+def dealer_of(loader: object) -> Dealer | None:
+    """That of a loader from `dealt`, even if its batch sampler has been wrapped since."""
+    found = getattr(loader, "dataset", None)
+    if not isinstance(found, Dealer):
+        found = getattr(loader, "batch_sampler", None)
+    while found is not None and not isinstance(found, Dealer):
+        found = getattr(found, "batch_sampler", None)
+    return found
+
+
+def _as_it_is(batch: object) -> object:
+    return batch
