@@ -159,7 +159,7 @@ class DealtStream(Dealer, IterableDataset[Any]):
 
 
 def dealt(
-    loader: DataLoader[Any], mesh: ParallelMesh, build: Callable[..., Any] = DataLoader
+    loader: DataLoader[Any], mesh: ParallelMesh, build: Callable[..., DataLoader[Any]] = DataLoader
 ) -> DataLoader[Any]:
     """A loader of this rank's batches, made by `build`. Every rank must start each pass over it."""
     if not loader.in_order:
@@ -167,16 +167,12 @@ def dealt(
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         stream = DealtStream(loader, mesh, loader.batch_size, loader.drop_last)
         # With a generator of its own, it leaves torch's as the inner loader alone would.
-        options = {"batch_size": None, "collate_fn": _as_it_is, "generator": torch.Generator()}
-        result: DataLoader[Any] = build(stream, **options)
-        return result
+        return build(stream, batch_size=None, collate_fn=_as_it_is, generator=torch.Generator())
     order = loader.batch_sampler
     size, drop_last = getattr(order, "batch_size", None), getattr(order, "drop_last", False)
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
-    result = build(
-        loader.dataset, batch_sampler=DealtIndices(order, mesh, size, drop_last), **options
-    )
-    return result
+    dealer = DealtIndices(order, mesh, size, drop_last)
+    return build(loader.dataset, batch_sampler=dealer, **options)
 
 
 def dealer_of(loader: object) -> Dealer | None:
