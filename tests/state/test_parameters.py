@@ -206,6 +206,19 @@ def test_arithmetic_outside_forward_trains_the_weight(layout, mode):
     twins_in(layout, reads_weights_in_the_loss, mode).check(rtol=1e-4, atol=1e-5)
 
 
+def reads_full_tensors(model, x):
+    """As libraries do that were written for FSDP2."""
+    y, weight = model(x), weight_of(model)
+    return (y @ whole(weight)).square().mean() + (y @ whole(2 * weight)).square().mean()
+
+
+@pytest.mark.parametrize("layout", ["sharded", "replicated"])
+@pytest.mark.parametrize("mode", MODES)
+@on_ranks(2)
+def test_the_gradient_through_full_tensor_is_averaged(layout, mode):
+    twins_in(layout, reads_full_tensors, mode).check()
+
+
 @on_ranks(2)
 def test_a_weight_meets_activations_in_the_compute_dtype():
     model = sw.shard(Stack(1), sw.init(device="cpu"), precision=sw.Precision(torch.bfloat16))

@@ -194,6 +194,16 @@ class _Stored(_Routed):
 class Sharded(_Stored, DTensor):
     """A DTensor, of which each rank holds its part."""
 
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        """DTensor's own takes the gradient to be equal on all ranks, and so would not average it."""
+        home = layout.home_of(self)
+        if home and grad_placements is None and torch.is_grad_enabled() and not is_being_compiled():
+            with _torch.without_torch_function():
+                if self.requires_grad and unsharding.is_laid_out_as_ours(self, home):
+                    substitute = substitute_for(self)
+                    return unsharding.unshard(self, home) if substitute is None else substitute
+        return super().full_tensor(grad_placements=grad_placements)
+
     def data_ptr(self) -> int:
         """It tells tensors apart, but is no address: native code would read past the shard."""
         local = _torch.local_tensor(self)
