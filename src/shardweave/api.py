@@ -101,8 +101,8 @@ def parallelize(
         )
         example = batches.split(example_batch, microbatches)
     parallel_mesh.control.agree(occasion, {**sharding.facts(), "options": asdict(options)})
-    indices = (t.numel() for t in batches.tensors_in(example_batch) if not t.is_floating_point())
-    tokens = max(parallel_mesh.control.share(occasion, max(indices, default=0)))
+    parts = example_batch if isinstance(example_batch, batches.Parts) else [example_batch]
+    tokens = max(parallel_mesh.control.share(occasion, sum(map(_most_indices, parts))))
     modules.install(sharding)
     try:
         needs_graph = parallel_mesh.layout.pipeline > 1 or bool(options.budget)
@@ -113,3 +113,8 @@ def parallelize(
         modules.uninstall(sharding)
         raise
     return step
+
+
+def _most_indices(batch: object) -> int:
+    tensors = batches.tensors_in(batch)
+    return max((each.numel() for each in tensors if not each.is_floating_point()), default=0)

@@ -23,6 +23,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import shardweave as sw
 from shardweave.capture.authorship import Authorship
+from shardweave.capture.on_use import WatchedOnUse
 from shardweave.errors import CaptureError
 
 
@@ -537,3 +538,30 @@ def test_a_librarys_forward_that_is_patched_later_counts(mode):
     with mock.patch.object(nn.LayerNorm, "forward", lambda self, x: x * self.weight + self.bias):
         twins.check()
     twins.check()
+
+
+class Host(WatchedOnUse):
+    """Like a framework's trainer, it holds a counter beside what its loss reads."""
+
+    def __init__(self):
+        self.steps, self.scale, self.log = 0, 2.0, []
+
+    def loss(self, model, x):
+        return mean_square(model, x.to("cpu:0")) * self.scale
+
+    def logging_loss(self, model, x):
+        self.log.append("called")
+        return mean_square(model, x)
+
+
+@on_ranks(2)
+def test_of_a_host_only_what_the_step_uses_is_watched():
+    host = Host()
+    twins = Twins("parallelize", Stack(1), host.loss, features(4))
+    for host.steps, host.scale in enumerate([2.0, 2.0, 2.0, 3.0]):
+        twins.check()
+    assert twins.step._graphs.cache.captures == 2
+    with eagerly("changes Python state"):
+        step = sw.parallelize(Stack(1), host.logging_loss, features(2), twins.mesh)
+    step(features(2))
+    assert host.log == ["called"]

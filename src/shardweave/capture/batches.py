@@ -26,6 +26,10 @@ class Microbatch(NamedTuple):
     share: float  # Its part of this rank's loss, if `loss_fn` returns a plain mean.
 
 
+class Parts(list[Any]):
+    """An example batch that is split already, into micro-batches that need not be of one width."""
+
+
 def map_tensors(
     function: Callable[[Tensor], object],
     item: Any,
@@ -71,6 +75,8 @@ def with_tensors(item: object, tensors: Sequence[object]) -> Any:
 
 def split(batch: object, count: int) -> list[Microbatch]:
     """Up to `count` parts, cut on dimension 0. A tensor of one row goes to every part."""
+    if isinstance(batch, Parts):
+        return listed(batch)
     if count == 1:
         return [Microbatch(batch, 1.0)]
     sizes = sorted({len(tensor) for tensor in tensors_in(batch) if tensor.dim()})

@@ -22,6 +22,7 @@ from shardweave.capture.captured import (
 from shardweave.capture.example import CaptureTarget, Example, InputDim
 from shardweave.capture.guards import Snapshot
 from shardweave.capture.obstacles import Findings
+from shardweave.capture.on_use import NewlyWatched
 from shardweave.errors import CaptureError, ShardweaveWarning
 from shardweave.ir import Graph
 from shardweave.state.tensors.operands import plain
@@ -226,7 +227,11 @@ class GraphCache:
         return self._misses >= _FIRST_RETRY and self._misses.bit_count() == 1
 
     def _capture_with(self, query: _Query, example: Example, attempt: Attempt) -> CapturedGraph:
-        trace, example, optimizers, stashes = capturing.capture(query.target, example)
+        try:
+            trace, example, optimizers, stashes = capturing.capture(query.target, example)
+        except NewlyWatched:
+            self.captures -= 1  # The same one starts again.
+            raise
         for module in example.findings.stateful.intersection(trace.graph.eager):
             if module not in self._stateful:  # Other graphs have baked in what it will now change.
                 self._stateful[module], self.graphs = trace.graph.eager[module], []

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from shardweave import _torch
-from shardweave.capture import authorship, objects
+from shardweave.capture import authorship, objects, on_use
 from shardweave.capture.authorship import Authorship
 from shardweave.capture.journal import Journal
 from shardweave.capture.objects import Child, Kind
@@ -123,6 +123,8 @@ class Snapshot:
         exact = type(item)
         if exact in _CONTAINERS and not getattr(item, "__dict__", None):
             return []
+        if isinstance(item, on_use.WatchedOnUse):
+            return [*on_use.watched_attributes(item), ("class", exact)]
         found: list[Child] = [*getattr(item, "__dict__", {}).items(), ("class", exact)]
         for slot in objects.slots_of(exact):
             found.append((slot.__name__, objects.slot_value(slot, item)))

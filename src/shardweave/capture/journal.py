@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardweave.capture import objects
+from shardweave.capture import objects, on_use
 from shardweave.capture.failures import ChangesState
 from shardweave.capture.objects import MISSING, Child, Kind
 
@@ -243,6 +243,7 @@ class Journal:
     def guarding(self) -> Iterator[None]:
         """In here the first use of an opaque object raises, and reads of optimizers are recorded."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(on_use.tracing())
             for opaque in self._opaque:
                 self._hide(opaque, opaque.item, stack, set())
             for optimizer in self._optimizers:

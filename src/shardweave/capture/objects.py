@@ -24,6 +24,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardweave.capture.on_use import WatchedOnUse
+
 Result = TypeVar("Result")
 # A name or an index, and what an object holds under it. A plain tuple: guards make many per step.
 Child = tuple[object, object]
@@ -70,7 +72,7 @@ _BY_BASE: tuple[tuple[type | tuple[type, ...], Kind], ...] = (
     (type, Kind.CLASS),
     (_REFERENCES, Kind.REFERENCE),
     (torch.optim.Optimizer, Kind.OPTIMIZER),
-    ((types.SimpleNamespace, threading.local, threading.Event), Kind.RECORD),
+    ((types.SimpleNamespace, threading.local, threading.Event, WatchedOnUse), Kind.RECORD),
     ((types.ModuleType, types.CodeType, BaseException), Kind.INERT),
 )
 # Other threads and processes change the objects of these modules.

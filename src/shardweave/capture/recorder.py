@@ -240,6 +240,9 @@ class Recorder(_torch.TorchDispatchMode):
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if getattr(kwargs.get("device"), "type", None) == "cpu":
+            # Accelerate calls it "cpu:0". A real tensor forgets the index, but a fake one does not.
+            kwargs = {**kwargs, "device": torch.device("cpu")}
         if not isinstance(op, _torch.OpOverload):
             raise CaptureError(f"it calls {op.__name__}, an operator that takes functions")
         if op.namespace in ("prim", "profiler"):

@@ -1,5 +1,6 @@
 """A step's captured graphs, and all that the runtime derives from each."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from shardweave.capture.batches import Microbatch
 from shardweave.capture.captured import CapturedGraph, GraphCall, Sizes
 from shardweave.capture.example import CaptureTarget
 from shardweave.capture.graph_cache import GraphCache
+from shardweave.capture.on_use import NewlyWatched
 from shardweave.ir import Graph
 from shardweave.ir.regions import Region, Regions, cut, spread
 from shardweave.passes.context import Context
@@ -173,7 +175,10 @@ class Graphs:
         step: int = 0,
         insists: bool = False,
     ) -> list[Call]:
-        calls = self.cache.resolve(target, microbatches, training, step, insists)
+        calls = None
+        while calls is None:
+            with contextlib.suppress(NewlyWatched):
+                calls = self.cache.resolve(target, microbatches, training, step, insists)
         return [Call(call, *self.prepared(call.captured)) for call in calls]
 
     def prepared(self, captured: CapturedGraph) -> tuple[PreparedGraph, Fingerprint]:
