@@ -1,7 +1,7 @@
 """`load`: check everything on every rank, and only then touch the model."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -51,11 +51,18 @@ class _OptimizerLoad(NamedTuple):
 
 def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Restore model, optimizer and random state from a checkpoint of any layout. Returns `extra`."""
+    return load_without((), path, model, optimizer)
+
+
+def load_without(
+    keys: Container[str], path: str | PathLike[str], model: nn.Module, optimizer: Optimizers
+) -> Any:
+    """`load` of what `save_without` has written."""
     finish_saves()
     control = control_of(model)
     ranks = len(control.ranks)
     with control.together(_OCCASION):
-        checkpoint, state = Checkpoint(path), State(model, optimizer)
+        checkpoint, state = Checkpoint(path), State(model, optimizer, keys)
         _check_model(checkpoint, state)
         targets = {f"model/{name}": t for name, t in state.tensors.items() if state.is_here(t)}
         optimizer_loads = [_prepare(checkpoint, state, each) for each in state.optimizers]

@@ -4,7 +4,7 @@ import json
 import shutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,19 @@ def save(
     With `asynchronous`, the values are copied and written in the background. A failure is then
     raised, on every rank, by the result's `wait()` or by the next `save` or `load`.
     """
+    return save_without((), path, model, optimizer, extra, asynchronous=asynchronous)
+
+
+def save_without(
+    keys: Container[str],
+    path: str | PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers,
+    extra: object,
+    *,
+    asynchronous: bool = False,
+) -> "Saving":
+    """`save`, but for some `keys` of the model's state dict, such as an adapter's frozen base."""
     finish_saves()
     control, folder = control_of(model), Path(path)
     if len(set(control.share(_OCCASION, str(folder)))) > 1:
@@ -51,7 +64,7 @@ def save(
         sharding.mesh.require_sound(_OCCASION)
     # DCP works out its offsets in tensors on the default device.
     with control.together(_OCCASION), torch.device("cpu"), _torch.without_torch_function():
-        part = Part(model, State(model, optimizer), extra, copy=asynchronous)
+        part = Part(model, State(model, optimizer, keys), extra, copy=asynchronous)
     generation = None
     with control.together(_OCCASION):
         if control.index == 0:

@@ -1,6 +1,6 @@
 """What a checkpoint holds, as seen from one rank, under names that no layout changes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -29,7 +29,9 @@ class State:
     Names are those of the unsharded model's state dict, and are the same on every rank.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizers) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizers, without: Container[str] = ()
+    ) -> None:
         shardings = shardings_in(model)
         self._mesh = shardings[0].mesh if shardings else None
         self._parameters = {id(p.tensor): p for each in shardings for p in each.parameters}
@@ -38,7 +40,7 @@ class State:
         self.aliases: dict[str, str] = {}  # From a tied tensor's other names to its first.
         self.objects: dict[str, object] = {}  # What modules give through get_extra_state.
         self._names: dict[int, str] = {}
-        for key, value in named_state(model).items():
+        for key, value in named_state(model, without).items():
             if key.endswith("_extra_state") or not isinstance(value, Tensor):
                 self.objects[key] = value
             elif (first := self._names.setdefault(id(value), key)) == key:

@@ -122,6 +122,11 @@ class ParallelMesh:
         return self.coordinate["pipeline"]
 
     @property
+    def is_first_reader(self) -> bool:
+        """Whether it is the first of the ranks that read the same slice of the data."""
+        return not any(self.coordinate[axis] for axis in AXES if axis not in DATA_AXES)
+
+    @property
     def ranks_on_host(self) -> int:
         return self.hosts.count(self.hosts[self.control.index])
 

@@ -79,6 +79,17 @@ def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None
     sharding.stored, sharding.census = True, Census(sharding.model)
 
 
+def reload(sharding: Sharding, weights: str | PathLike[str]) -> None:
+    """Read `weights` into a model that is stored. It is collective, and a refusal changes nothing."""
+    with sharding.mesh.control.together(_OCCASION), sharding.complete():
+        files = Weights(sharding.model, weights)
+        sources = _sources(files, [*sharding.parameters, *sharding.buffers])
+        values = dict(_read(sharding, files, sources))
+    with torch.no_grad():
+        for member, value in values.items():
+            (member.local if isinstance(member, Parameter) else member.tensor).copy_(value)
+
+
 def _compare_with_other_ranks(
     sharding: Sharding, tensors: Sequence[ModelTensor], checksums: list[int | None]
 ) -> _Agreement:

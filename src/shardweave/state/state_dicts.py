@@ -1,7 +1,7 @@
 """The state dict that a sharded model would have if it were unsharded."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Container, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -26,18 +26,19 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     return collected(model, rank0_only)
 
 
-def named_state(model: nn.Module) -> dict[str, Any]:
+def named_state(model: nn.Module, without: Container[str] = ()) -> dict[str, Any]:
     """The unsharded model's keys, each with the object that stands for it on this rank."""
     with contextlib.ExitStack() as stack:
         for sharding in shardings_in(model):
             stack.enter_context(sharding.complete())
         state = model.state_dict(keep_vars=True)
-    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+    named = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+    return {key: value for key, value in named.items() if key not in without}
 
 
-def collected(model: nn.Module, rank0_only: bool) -> dict[str, Any]:
+def collected(model: nn.Module, rank0_only: bool, without: Container[str] = ()) -> dict[str, Any]:
     """`full_state_dict` of a model whose shardings are up to date."""
-    state = named_state(model)
+    state = named_state(model, without)
     wanted = {id(value) for value in state.values()}
     copies: dict[int, Tensor] = {}  # Unsharded and on the CPU, by the `id` of the model's tensor.
     keep = True
