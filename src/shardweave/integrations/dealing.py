@@ -79,6 +79,10 @@ class Dealer:
         """That of a round of this pass which has been yielded, counted from 0."""
         return self.latest if number == self._rounds_dealt - 1 else self.even
 
+    def peek(self, loader: DataLoader[Any]) -> Any:
+        """This rank's first batch of the loader that it belongs to, or None."""
+        raise NotImplementedError
+
     def _rounds(self) -> Iterator[list[Any]]:
         count = self.mesh.data.size
         # Samplers draw their seed at their first batch, so only that needs the first rank's generator.
@@ -117,6 +121,10 @@ class DealtIndices(Dealer):
         if hasattr(self.source, "set_epoch"):
             self.source.set_epoch(epoch)
 
+    def peek(self, loader: DataLoader[Any]) -> Any:
+        indices = next(iter(self), None)
+        return indices and loader.collate_fn([loader.dataset[index] for index in indices])
+
     def _rows_of(self, part: Any) -> int:
         return len(part)
 
@@ -135,8 +143,8 @@ class DealtStream(Dealer, IterableDataset[Any]):
         peeked, self._peeked = self._peeked, None
         return peeked or super().__iter__()
 
-    def peek(self) -> Any:
-        """The first batch, or None. The next pass has it too, as a stream may not start again."""
+    def peek(self, loader: DataLoader[Any]) -> Any:
+        """The next pass goes on from here, since a stream may not start again."""
         remaining = iter(self)
         first = list(itertools.islice(remaining, 1))
         self._peeked = itertools.chain(first, remaining)

@@ -8,7 +8,13 @@ from shardweave.api import parallelize, shard
 from shardweave.errors import UsageError, suggest
 from shardweave.mesh import init
 
-_XLA_ONLY = ("shard_output", "extra_data_axis")
+# Values of `parallelize`'s arguments that ask for nothing which `shard` would not do.
+_MOOT = {
+    "compile": ("auto", False),
+    "microbatches": (1,),
+    "recompute": ("auto", "none"),
+    "reshard_after_forward": ("auto",),
+}
 
 
 class Settings(NamedTuple):
@@ -17,35 +23,10 @@ class Settings(NamedTuple):
 
 
 def for_parallelize(given: object) -> Settings:
-    return _divided(given, _keywords(parallelize))
-
-
-def for_shard(given: object, framework: str) -> Settings:
-    """A framework whose loop calls `backward` itself leaves no step to plan."""
-    options = [name for name in _keywords(shard) if name not in _XLA_ONLY]
-    settings = _divided(given, {*options, *_keywords(parallelize)})
-    planned = [name for name in settings.model if name not in options]
-    if settings.mesh.get("pipeline", 1) != 1:
-        planned.insert(0, "pipeline")
-    if planned:
-        raise UsageError(
-            f"{planned[0]} needs a planned step, but under {framework} the backward pass is the "
-            "loop's own. Leave it out, or use shardweave.parallelize() or "
-            "shardweave.integrations.transformers.Trainer."
-        )
-    return settings
-
-
-def _keywords(function: Callable[..., object]) -> set[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-
-
-def _divided(given: object, model_options: set[str]) -> Settings:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise UsageError(f"shardweave={given!r}: pass a dict, such as {{'replicate': 2}}.")
-    mesh_options = _keywords(init)
+    mesh_options, model_options = _keywords(init), _keywords(parallelize)
     for name in given:
         if name not in (known := mesh_options | model_options):
             raise UsageError(f"shardweave has no setting {name!r}. {suggest(str(name), known)}")
@@ -53,3 +34,29 @@ def _divided(given: object, model_options: set[str]) -> Settings:
         {name: value for name, value in given.items() if name in mesh_options},
         {name: value for name, value in given.items() if name in model_options},
     )
+
+
+def for_shard(given: object, framework: str) -> Settings:
+    """A framework whose loop calls `backward` itself leaves no step to plan."""
+    mesh, model = for_parallelize(given)
+    model = {name: value for name, value in model.items() if value not in _MOOT.get(name, ())}
+    planned = [name for name in model if name not in _keywords(shard)]
+    if mesh.get("pipeline", 1) != 1:
+        planned.insert(0, "pipeline")
+    if planned:
+        raise UsageError(
+            f"{planned[0]} needs a captured step, but under {framework} steps run eagerly. Leave "
+            "it out, or write the loop with shardweave.parallelize()."
+        )
+    return Settings(mesh, model)
+
+
+def those_of_shard(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model that will not train, and so needs no plan."""
+    known = _keywords(shard)
+    return {k: v for k, v in options.items() if k in known and v not in _MOOT.get(k, ())}
+
+
+def _keywords(function: Callable[..., object]) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}

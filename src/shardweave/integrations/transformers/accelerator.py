@@ -1,0 +1,64 @@
+"""The accelerator of a Trainer, which knows the share of the batch that is running."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shardweave.integrations.accelerate.base import BaseAccelerator
+from shardweave.integrations.transformers.weighting import Share
+from shardweave.state.sharding import shardings_in
+
+T = TypeVar("T")
+
+
+class TrainerAccelerator(BaseAccelerator):
+    """A Trainer draws a step's batches ahead, so the loader cannot say which one is running."""
+
+    share: Share | None = None
+    # Within a `Step`, where a loss puts the vectors of sums that it wants logged. See `reported`.
+    reports: list[Tensor] | None = None
+
+    @contextlib.contextmanager
+    def running(self, share: Share) -> Iterator[None]:
+        before, self.share = self.share, share
+        try:
+            yield
+        finally:
+            self.share = before
+
+    def reported(self, share: Share, function: Callable[[], T]) -> tuple[T, Tensor | None]:
+        """Run a micro-batch in a `Step`. Also returns the sum of its reports, as one row."""
+        reports: list[Tensor] = []
+        self.reports = reports
+        try:
+            with self.running(share):
+                result = function()
+        finally:
+            self.reports = None
+        if not reports:
+            return result, None
+        return result, torch.stack(reports).sum(0, keepdim=True) * share.is_counted
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """It adds autocast, but not DDP. The Trainer has sharded its own model already."""
+        is_placed = False if shardings_in(model) else device_placement
+        return super().prepare_model(model, is_placed, evaluation_mode=True)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """For a step that runs eagerly, whose gradients are averaged over the data ranks."""
+        weighted = self.share.of(loss) * self.mesh.data.size if self.share else loss
+        super().backward(weighted, **kwargs)
+
+    def gather(self, tensor: Any) -> Any:
+        """What is gathered of a batch leaves a filler out."""
+        return super().gather(self._counted_rows(tensor) if self.share else tensor)
+
+    def _counted(self, rows: Any) -> Any:
+        if self.share is None:
+            return super()._counted(rows)
+        return rows if self.mesh.data.size == 1 or self.share.is_counted else rows[:0]

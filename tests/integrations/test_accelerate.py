@@ -1,0 +1,135 @@
+"""shardweave's Accelerator on ranks, beside Accelerate's own in one process with their whole batch."""
+
+import accelerate
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from models import Language, next_token, tokens
+from ranks import on_ranks, rank
+from reference import close
+from safetensors.torch import load_model
+from torch.utils.data import DataLoader, DistributedSampler
+
+import shardweave as sw
+from shardweave.integrations.accelerate import Accelerator
+
+from .training import on, same
+
+
+def accelerator_of(layout, **options):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    if layout is None:
+        return accelerate.Accelerator(**options)
+    return Accelerator(**options, shardweave=layout)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def loop(layout, folder, rows, resume=None, streams=False):
+    """Two epochs. The state is saved after the second batch of the first."""
+    seedable = accelerate.DataLoaderConfiguration(use_seedable_sampler=True, data_seed=5)
+    accelerator = accelerator_of(
+        layout,
+        gradient_accumulation_steps=2,
+        dataloader_config=seedable,
+        step_scheduler_with_optimizer=False,
+    )
+    size = 4 // accelerator.num_processes
+    torch.manual_seed(0)
+    model = Language()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+    if streams:
+        loader = DataLoader(Stream(tokens(rows)), size)
+    else:
+        loader = DataLoader(tokens(rows), size, shuffle=True)
+    model, optimizer, scheduler, loader, held_out = accelerator.prepare(
+        model, optimizer, scheduler, loader, DataLoader(tokens(rows - 12, seed=1), size)
+    )
+    if resume:
+        accelerator.load_state(resume)
+    norms = []
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        skipped = 2 if resume and not epoch else 0
+        batches = accelerate.skip_first_batches(loader, skipped) if skipped else loader
+        for number, batch in enumerate(batches, start=skipped + 1):
+            if layout is not None:  # Its only round is uneven, and must not weigh on this batch.
+                next(iter(held_out))
+            with accelerator.accumulate(model):
+                accelerator.backward(next_token(model, batch))
+                if accelerator.sync_gradients:
+                    norms.append(accelerator.clip_grad_norm_(model.parameters(), 0.5))
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            if (epoch, number) == (0, 2):
+                accelerator.save_state(folder / "state")
+    with torch.no_grad():
+        gathered = [
+            (
+                accelerator.gather_for_metrics({"logits": model(batch)})["logits"],
+                accelerator.gather_for_metrics(batch[:, 0].tolist()),
+            )
+            for batch in held_out
+        ]
+    accelerator.save_model(model, folder / "model")
+    opened = Language()
+    load_model(opened, folder / "model/model.safetensors")
+    weights = dict(accelerator.get_state_dict(model))
+    close(dict(opened.state_dict()), weights, rtol=0, atol=0)
+    return {"weights": weights, "gathered": gathered, "norm": norms[-1]}
+
+
+@pytest.mark.parametrize(
+    ("rows", "streams"), [(13, False), (15, True)], ids=["a filler", "a short batch of a stream"]
+)
+def test_a_loop_is_that_of_one_process(rows, streams, tmp_path):
+    case = {"rows": rows, "streams": streams}
+    expected = loop(None, tmp_path / "stock", **case)
+    same(on(2, loop, layout={}, folder=tmp_path, **case), expected)
+
+
+def test_resuming(tmp_path):
+    expected = loop(None, tmp_path / "stock", 13)
+    straight, _ = on(2, loop, layout={}, folder=tmp_path, rows=13)
+    again = {"folder": tmp_path, "rows": 13, "resume": tmp_path / "state"}
+    same(on(2, loop, layout={}, **again), straight, rtol=0, atol=0)
+    same(on(4, loop, layout={"replicate": 2}, **again), expected)
+    same(on(2, loop, layout={}, **again | {"resume": tmp_path / "stock/state"}), expected)
+
+
+@on_ranks(2)
+def test_ranks_that_are_seeded_apart_share_one_order():
+    sw.init(device="cpu")
+    accelerator = accelerator_of({})
+    torch.manual_seed(rank())
+    loader = accelerator.prepare(DataLoader(torch.arange(11), 2, shuffle=True))
+    seen = torch.cat([accelerator.gather_for_metrics(batch) for batch in loader])
+    torch.manual_seed(0)
+    assert torch.equal(seen, torch.cat(list(DataLoader(torch.arange(11), 4, shuffle=True))))
+
+
+@on_ranks(2)
+def test_refusals():
+    sw.init(device="cpu")
+    with pytest.raises(sw.ShardweaveError, match="pipeline needs a captured step"):
+        accelerator_of({"pipeline": 2})
+    accelerator = accelerator_of({})
+    split = DataLoader(tokens(8), 2, sampler=DistributedSampler(tokens(8)))
+    with pytest.raises(sw.ShardweaveError, match="no split by rank"):
+        list(accelerator.prepare(split))
+    with pytest.raises(sw.ShardweaveError, match="pad_across_processes"):
+        accelerator.gather(torch.ones(1, 2 + rank()))
+    model, loader = accelerator.prepare(Language(), DataLoader(tokens(9), 2))
+    first, second, _ = loader
+    accelerator.backward(next_token(model, first))
+    with pytest.raises(sw.ShardweaveError, match="drop_last=True"):
+        accelerator.backward(next_token(model, second))
