@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from shardweave import _torch
-from shardweave.eager import leaves, randomness, recomputing, traced
+from shardweave.eager import leaves, randomness, recomputing, stock_frameworks, traced
 from shardweave.eager.engine import Engine
 from shardweave.errors import CaptureError, UsageError
 from shardweave.state import serialization
@@ -128,6 +128,7 @@ def install(sharding: Sharding, engine: Engine | None = None) -> None:
             module.__class__ = _subclass(original, tuple(bound.places))
     sharding.bound = list(binder.bindings)
     sharding.rebind = reinstall
+    stock_frameworks.watch_for_ddp()
 
 
 def _outermost_callable(chosen: set[str], modules: Mapping[str, nn.Module]) -> list[str]:
@@ -234,6 +235,8 @@ def _converting(original: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
     ) -> nn.Module:
         bound: Binding | None = getattr(self, BINDING, None)
         if bound is None or not bound.sharding.is_standing_in:
+            if bound and not torch.compiler.is_compiling() and not bound.engine.is_computing:
+                stock_frameworks.refuse_move_by_lightning(self)
             return original(self, function, *args, **kwargs)
         inside, sharding = set(self.modules()), bound.sharding
         dtypes = {p.dtype for p in sharding.parameters if any(m in inside for m, _ in p.slots)}
@@ -291,6 +294,7 @@ def _subclass(original: type[nn.Module], attributes: tuple[str, ...]) -> type[nn
         _SUBCLASSED: True,
         "forward": forward,
         **serialization.overrides(original),
+        **stock_frameworks.overrides(original),
         **{name: _without_gathering(getattr(original, name)) for name in _LOCAL_METHODS},
         "_apply": _converting(_without_gathering(original._apply)),
         **{attribute: _attribute(attribute) for attribute in attributes},
