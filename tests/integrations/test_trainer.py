@@ -74,6 +74,14 @@ class OwnBackward(OwnMean):
         return loss.detach()
 
 
+class Halving(OwnMean):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        for parameter in model.parameters():
+            parameter.grad /= 2
+        return loss
+
+
 class Cooling(transformers.TrainerCallback):
     def __init__(self, trainer):
         self.trainer = trainer
@@ -91,7 +99,7 @@ def subclass_run(layout, folder, cls):
     return outcome(trainer)
 
 
-@pytest.mark.parametrize("cls", [OwnMean, OwnBackward])
+@pytest.mark.parametrize("cls", [OwnMean, OwnBackward, Halving])
 def test_a_subclass_gets_the_mean_over_all_ranks_tokens_and_its_current_attributes(cls, tmp_path):
     expected = subclass_run(None, tmp_path, cls)
     same(on(2, subclass_run, layout=SHARDED, folder=tmp_path, cls=cls), expected)

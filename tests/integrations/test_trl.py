@@ -52,7 +52,7 @@ def sft_run(layout, folder, adapted=False, experts=False, **arguments):
     )
     trainer.train()
     assert layout is None or trainer.step.is_captured
-    return outcome(trainer)
+    return outcome(trainer, is_padded=True)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def dpo_run(layout, folder, adapted, **arguments):
         peft_config=peft.LoraConfig(r=2, init_lora_weights=False) if adapted else None,
     )
     trainer.train()
-    return outcome(trainer)
+    return outcome(trainer, is_padded=True)
 
 
 @pytest.mark.parametrize("adapted", [False, True], ids=["reference model", "LoRA"])

@@ -68,9 +68,9 @@ def trainer_of(cls, layout, folder, arguments=None, *, config=None, batch=4, **p
     return trainer
 
 
-def outcome(trainer, **more):
-    """All that a run leaves, but for its speed."""
-    clocked = ("runtime", "per_second", "preparation_time", "total_flos")
+def outcome(trainer, is_padded=False, **more):
+    """All that a run leaves, but for its speed. Smaller batches need less padding, and so fewer flops."""
+    clocked = ("runtime", "per_second", "preparation_time", *["total_flos"] * is_padded)
     logs = [
         {name: float(value) for name, value in entry.items() if not name.endswith(clocked)}
         for entry in trainer.state.log_history

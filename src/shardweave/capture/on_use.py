@@ -23,7 +23,7 @@ class NewlyWatched(BaseException):
 class WatchedOnUse:
     """A base class. No trace gets past an attribute that the guards have not seen."""
 
-    watched_from_the_start: ClassVar[tuple[str, ...]] = ()  # Each of these saves a new start.
+    _watched_from_the_start: ClassVar[tuple[str, ...]] = ()  # Each of these saves a new start.
 
     if not TYPE_CHECKING:
 
@@ -39,7 +39,7 @@ class WatchedOnUse:
 
 
 def _used_names(item: WatchedOnUse) -> list[str]:
-    names: list[str] = vars(item).setdefault(_USED, list(type(item).watched_from_the_start))
+    names: list[str] = vars(item).setdefault(_USED, list(type(item)._watched_from_the_start))
     return names
 
 

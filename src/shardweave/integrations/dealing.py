@@ -75,6 +75,11 @@ class Dealer:
             self._rounds_dealt += 1
             yield parts[index] if index < len(parts) else parts[0]
 
+    @property
+    def ends_unevenly(self) -> bool:
+        """Whether the last round is known to be uneven. For a stream, that takes until its end."""
+        return not self.latest.is_even
+
     def deal_at(self, number: int) -> Deal:
         """That of a round of this pass which has been yielded, counted from 0."""
         return self.latest if number == self._rounds_dealt - 1 else self.even
@@ -116,6 +121,12 @@ class DealtIndices(Dealer):
     def sampler(self) -> object:
         """Frameworks look here for the sampler on which they call `set_epoch`."""
         return getattr(self.source, "sampler", None)
+
+    @property
+    def ends_unevenly(self) -> bool:
+        if self.batch_size and isinstance(self.sampler, Sized) and len(self.even.rows) > 1:
+            return not self.drop_last and len(self.sampler) % sum(self.even.rows) > 0
+        return super().ends_unevenly
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self.source, "set_epoch"):

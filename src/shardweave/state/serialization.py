@@ -1,6 +1,5 @@
 """The methods with which a sharded module loads and saves, in place of its class's own."""
 
-import contextlib
 import copy
 import functools
 import inspect
@@ -90,18 +89,18 @@ def _save_unsharded(
     writes = call.arguments.get("is_main_process", control.index == 0)
     _, *others_write = control.share("saving the model", writes)
     state = state_dicts.collected(model, rank0_only=not any(others_write))
+    saved = state
     if given is not None and state:
-        state = {
+        saved = {
             key: state[key] if layout.home_of(value) else value for key, value in given.items()
         }
     # All by keyword and without `self`, so that `state_dict` can be replaced however it was passed.
     names = list(call.signature.parameters)
-    arguments = dict(zip(names, call.args)) | call.kwargs | {"state_dict": state}
+    arguments = dict(zip(names, call.args)) | call.kwargs | {"state_dict": saved}
     del arguments[names[0]]
     result = None
-    with control.together("saving the model"), contextlib.ExitStack() as stack:
-        for sharding in shardings:
-            stack.enter_context(sharding.complete())
+    with control.together("saving the model"):
         if writes:
-            result = save(model, **arguments)
+            with state_dicts.holding(model, state):
+                result = save(model, **arguments)
     return result

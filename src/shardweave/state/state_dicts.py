@@ -62,6 +62,24 @@ def collected(model: nn.Module, rank0_only: bool, without: Container[str] = ()) 
     return {key: _plain(value, copies) for key, value in state.items()}
 
 
+@contextlib.contextmanager
+def holding(model: nn.Module, state: Mapping[str, Any]) -> Iterator[None]:
+    """In here the model has the tensors of a `collected` state, so one rank alone may read them.
+
+    PEFT runs a prompt's encoder to save it, which would otherwise wait for the other ranks.
+    """
+    copies = {id(value): state.get(key) for key, value in named_state(model).items()}
+    with contextlib.ExitStack() as stack:
+        for sharding in shardings_in(model):
+            stack.enter_context(sharding.standing_in(sharding.parameters, ()))
+            for parameter in sharding.parameters:
+                copy = copies.get(id(parameter.tensor))
+                if copy is None:
+                    copy = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+                parameter.put(nn.Parameter(copy, parameter.is_trained))
+        yield
+
+
 def _gathered_everywhere(
     mesh: ParallelMesh, unit: Unit, wanted: Set[int]
 ) -> Iterator[tuple[Parameter, Tensor]]:

@@ -26,6 +26,7 @@ from shardweave.state.state_dicts import full_state_dict
 from shardweave.state.tensors import layout
 
 _FOLDER = "shardweave"  # Within the folder of `save_state`.
+_OWN_OPTIMIZER = "optimizer.bin"
 _CPU_POSITION = 4  # Of `cpu` among Accelerate's arguments.
 
 
@@ -106,6 +107,8 @@ class Accelerator(BaseAccelerator):
         optimizers = list(map(plain_optimizer, self._optimizers))
         with self._writing("saving the state"), self._with_optimizers([]):
             folder = super().save_state(*args, **kwargs)
+            if self.is_main_process:  # It tells which Accelerator has saved there last.
+                Path(folder, _OWN_OPTIMIZER).unlink(missing_ok=True)
         if self._models:
             extra = {"step": self.step, "ranks": self.num_processes}
             save(Path(folder, _FOLDER), self._all_models(), optimizers, extra)
@@ -117,7 +120,8 @@ class Accelerator(BaseAccelerator):
         extra: dict[str, int] = {}
 
         def load_shards(models: list[nn.Module], folder: str) -> None:
-            if (path := Path(folder, _FOLDER)).exists():
+            path = Path(folder, _FOLDER)
+            if path.exists() and not Path(folder, _OWN_OPTIMIZER).exists():
                 extra.update(load(path, self._all_models(), list(map(plain_optimizer, optimizers))))
                 models.clear()  # Accelerate loads whatever is left in these.
                 optimizers.clear()

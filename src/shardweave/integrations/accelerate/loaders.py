@@ -1,6 +1,6 @@
 """Prepared loaders, and which of their batches a backward pass belongs to."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any
 
 from accelerate.data_loader import DataLoaderShard
@@ -27,21 +27,14 @@ class Reading:
     def note_backward(self) -> None:
         if self._drawn:
             self._was_ahead, self._drawn = self._drawn > 1, 0
-        elif self._was_ahead and _ends_unevenly(self._loader):
+            return
+        dealer = dealing.dealer_of(self._loader)
+        if self._was_ahead and dealer is not None and dealer.ends_unevenly:
             raise UsageError(
                 "The loop draws several batches before their backward passes, and the data does not "
                 "divide evenly among the ranks, so the last batches cannot be weighted. Pass "
                 "drop_last=True to the DataLoader, or draw one batch at a time."
             )
-
-
-def _ends_unevenly(loader: object) -> bool:
-    dealer = dealing.dealer_of(loader)
-    assert dealer is not None
-    if isinstance(dealer, dealing.DealtIndices) and isinstance(dealer.sampler, Sized):
-        rest = len(dealer.sampler) % sum(dealer.even.rows)
-        return len(dealer.even.rows) > 1 and bool(rest) and not dealer.drop_last
-    return not dealer.latest.is_even
 
 
 class Loader(DataLoaderShard):  # type: ignore[misc]

@@ -6,7 +6,7 @@ from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler
 
 from shardweave.errors import UsageError
-from shardweave.integrations.dealing import Dealer, dealer_of, dealt
+from shardweave.integrations.dealing import dealer_of, dealt
 from shardweave.mesh.parallel_mesh import ParallelMesh
 
 OWN_SPLIT = "split the data by rank yourself and pass Trainer(use_distributed_sampler=False)"
@@ -41,11 +41,3 @@ def _recording_indices(dataset: Any, batch_sampler: Any = None, **options: Any) 
     recorder: Any = _IndexBatchSamplerWrapper(batch_sampler)
     recorder.batch_sampler = batch_sampler  # Where `dealer_of` looks.
     return DataLoader(dataset, batch_sampler=recorder, **options)
-
-
-def ends_unevenly(dealer: Dealer) -> bool:
-    """Whether it is known in advance that the ranks' last batches differ in size."""
-    if dealer.drop_last or not dealer.batch_size or not hasattr(dealer, "sampler"):
-        return False
-    sampler = dealer.sampler
-    return hasattr(sampler, "__len__") and len(sampler) % sum(dealer.even.rows) > 0

@@ -11,7 +11,7 @@ from torch import nn
 
 from shardweave.errors import ShardweaveWarning, UsageError, listing
 from shardweave.integrations.dealing import dealer_of
-from shardweave.integrations.lightning.loaders import OWN_SPLIT, ends_unevenly
+from shardweave.integrations.lightning.loaders import OWN_SPLIT
 from shardweave.integrations.lightning.rounds import UNEVEN_TOGETHER
 
 _FOREIGN_PRECISIONS = (
@@ -77,7 +77,7 @@ def check_training_data(trainer: Trainer) -> None:
     combined = trainer.fit_loop._combined_loader
     assert combined is not None
     dealers = list(map(dealer_of, combined.flattened))
-    uneven = [dealer for dealer in dealers if dealer is not None and ends_unevenly(dealer)]
+    uneven = [dealer for dealer in dealers if dealer is not None and dealer.ends_unevenly]
     if not uneven or trainer.world_size == 1:
         return
     ends = {(len(vars(each)["source"].sampler), each.batch_size) for each in uneven}

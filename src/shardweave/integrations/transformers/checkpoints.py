@@ -1,11 +1,11 @@
 """A Trainer's checkpoints: transformers' own folder, and in it one that any layout resumes from."""
 
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
-import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
@@ -15,7 +15,7 @@ from shardweave.checkpoint.randomness import RandomState, random_state, restore_
 from shardweave.checkpoint.saving import save_without
 from shardweave.errors import CheckpointError, ShardweaveWarning
 from shardweave.integrations.accelerate.base import plain_optimizer
-from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.integrations.transformers.base import BaseTrainer
 from shardweave.state import state_dicts
 from shardweave.state.adoption import current_shardings
 from shardweave.state.materialize import reload
@@ -29,24 +29,18 @@ class _Extra(TypedDict):
     rows_per_step: int
 
 
-class Checkpointing(transformers.Trainer):
+class Checkpointing(BaseTrainer):
     """The part of shardweave's Trainer that saves and loads. Every method is for all ranks."""
 
-    model: nn.Module
-    optimizer: Any
-    mesh: ParallelMesh
     _resumed_random_state: RandomState | None = None
-
-    def shard_model(self, loader: Any = None) -> None:
-        raise NotImplementedError
 
     # Saving
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        self.shard_model()
-        (sharding, *_) = current_shardings(self.model)
+        if "weights" in self._settings.model or any(p.is_meta for p in self.model.parameters()):
+            self._shard_model()
         state = state_dicts.collected(self.model, rank0_only=True, without=_frozen_base(self.model))
-        with self.mesh.control.together("saving the model"), sharding.complete():
+        with self.mesh.control.together("saving the model"), state_dicts.holding(self.model, state):
             super()._save(output_dir, state if state_dict is None else state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -65,6 +59,11 @@ class Checkpointing(transformers.Trainer):
         """It is saved with the optimizer."""
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self.args.should_save:  # What an earlier run left there would be taken for this one's.
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            (folder / OPTIMIZER_NAME).unlink(missing_ok=True)
+            if self.args.save_only_model:
+                shutil.rmtree(folder / _FOLDER, ignore_errors=True)
         super()._save_checkpoint(model, trial)
         self.mesh.control.settle("saving a checkpoint")  # No rank reads a folder that is half done.
 
@@ -82,7 +81,7 @@ class Checkpointing(transformers.Trainer):
         self._resumed_random_state = None
         if checkpoint is None:
             return
-        if Path(checkpoint, _FOLDER).exists():
+        if _has_shards(checkpoint):
             self._resume(checkpoint)
             return
         if self.mesh.layout.pipeline > 1 and Path(checkpoint, OPTIMIZER_NAME).exists():
@@ -124,7 +123,7 @@ class Checkpointing(transformers.Trainer):
     def _load_best_model(self) -> None:
         best, state = self.state.best_model_checkpoint, random_state()
         assert best is not None
-        if Path(best, _FOLDER).exists():
+        if _has_shards(best):
             self._load_shards(best, optimizer=None)
         else:
             self._load_model_files(best)
@@ -143,6 +142,11 @@ class Checkpointing(transformers.Trainer):
                 super()._load_from_checkpoint(checkpoint)
         else:
             reload(sharding, checkpoint)
+
+
+def _has_shards(checkpoint: str) -> bool:
+    """transformers' own Trainer may have saved over the folder since."""
+    return Path(checkpoint, _FOLDER).exists() and not Path(checkpoint, OPTIMIZER_NAME).exists()
 
 
 def _adapter_names(model: Any) -> set[str]:

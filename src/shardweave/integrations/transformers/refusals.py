@@ -56,6 +56,10 @@ def refuse_unfit(args: Any, model: Any) -> None:
             checkpointing.get("offload") or getattr(args, "activation_offloading", False),
             "Set shardweave={'memory_budget': ...} instead.",
         ),
+        "use_vllm": (
+            getattr(args, "use_vllm", False),
+            "TRL would hand vLLM the shards. Leave it out, and the model itself generates.",
+        ),
         "bf16_full_eval": (args.bf16_full_eval, "Use bf16=True."),
         "fp16_full_eval": (args.fp16_full_eval, "Use bf16=True."),
         "save_on_each_node": (

@@ -1,5 +1,7 @@
 """What TRL's trainers need. Their losses read metrics on the host, which no graph can do."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +11,13 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from trl.trainer import sft_trainer
 
 from shardweave.api import shard
+from shardweave.eager.dropin import unsharded
 from shardweave.integrations import settings
 from shardweave.integrations.transformers.trainer import Trainer
 from shardweave.integrations.transformers.weighting import IGNORED
 from shardweave.state.sharding import shardings_in
+
+_GENERATE = "_generate_single_turn"
 
 
 def base_for(cls: type) -> type[Trainer]:
@@ -25,10 +30,27 @@ def base_for(cls: type) -> type[Trainer]:
 class EagerTrainer(Trainer):
     """For DPO and its kin. They run on `shard`, and so does a reference model."""
 
-    is_captured = False
+    _is_planned = False
 
-    def shard_model(self, loader: Any = None) -> None:
-        super().shard_model(loader)
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        with self._generating_unsharded():
+            super()._run_epoch(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._generating_unsharded():
+            return super().evaluation_loop(*args, **kwargs)
+
+    def _generating_unsharded(self) -> AbstractContextManager[None]:
+        """GRPO and its kin generate within a step, and each rank to a length of its own."""
+
+        def generate(method: Callable[..., object], *args: object, **kwargs: object) -> object:
+            with unsharded(self.model):
+                return method(*args, **kwargs)
+
+        return self._around(_GENERATE, generate) if hasattr(self, _GENERATE) else nullcontext()
+
+    def _shard_model(self, training_loader: Any = None, other_loader: Any = None) -> None:
+        super()._shard_model(training_loader, other_loader)
         reference = getattr(self, "ref_model", None)
         if reference is not None and not shardings_in(reference):
             options = settings.those_of_shard(self._settings.model)
@@ -56,8 +78,8 @@ class SFTTrainer(sft_trainer.SFTTrainer, Trainer):
 
     args: Any
     model: Any
-    watched_from_the_start = (
-        *Trainer.watched_from_the_start,
+    _watched_from_the_start = (
+        *Trainer._watched_from_the_start,
         *("aux_loss_enabled", "router_aux_loss_coef"),
     )
 
@@ -99,7 +121,7 @@ class SFTTrainer(sft_trainer.SFTTrainer, Trainer):
             self.accelerator.reports.append(torch.stack([each.double() for each in statistics]))
         return (loss, outputs) if return_outputs else loss
 
-    def note_reports(self, rounds: Tensor) -> None:
+    def _note_reports(self, rounds: Tensor) -> None:
         mode = "train" if self.model.training else "eval"
         logs = self._metrics[mode]
         for sums in map(_Statistics._make, rounds.cpu()):

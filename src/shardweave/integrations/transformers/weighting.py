@@ -27,13 +27,19 @@ class Share(NamedTuple):
     is_counted: Tensor  # False for a filler.
 
     def items(self, num_items_in_batch: Tensor | int | None) -> Tensor | None:
-        if num_items_in_batch is None:
-            return None
-        return (num_items_in_batch * torch.where(self.of_round > 0, self.of_round, 1)).float()
+        return portion(num_items_in_batch, self.of_round)
+
+    def times(self, fraction: Tensor) -> "Share":
+        return self._replace(of_round=self.of_round * fraction)
 
     def of(self, loss: Tensor) -> Tensor:
         """The mean of no labels is NaN, but it counts for nothing."""
         return torch.where(self.of_round > 0, loss, 0) * self.of_round.to(loss.dtype)
+
+
+def portion(items: Tensor | int | None, fraction: Tensor) -> Tensor | None:
+    """Of `num_items_in_batch`. It is never zero, since a loss divides by it."""
+    return None if items is None else (items * torch.where(fraction > 0, fraction, 1)).float()
 
 
 def scored(inputs: object, shifts_labels: bool) -> Tensor | None:
@@ -71,13 +77,13 @@ def shares(
     ]
 
 
-def split(inputs: Any, share: Share, count: int, shifts_labels: bool) -> list[tuple[Any, Share]]:
-    """Up to `count` micro-batches of a batch, among which its share is divided."""
+def split(inputs: Any, count: int, shifts_labels: bool) -> list[tuple[Any, Tensor]]:
+    """Up to `count` micro-batches of a batch, each with its fraction of the batch's share."""
     whole = scored(inputs, shifts_labels) if count > 1 else None
     parts = []
     for part, of_rows in batches.split(inputs, count):
-        of_batch: Tensor | float = of_rows
+        fraction = torch.tensor(of_rows, dtype=torch.float64)
         if whole is not None and (own := scored(part, shifts_labels)) is not None:
-            of_batch = torch.where(whole > 0, own.double() / whole, of_rows)
-        parts.append((part, share._replace(of_round=share.of_round * of_batch)))
+            fraction = torch.where(whole > 0, own.double() / whole, of_rows)
+        parts.append((part, fraction))
     return parts

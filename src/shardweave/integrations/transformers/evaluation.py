@@ -1,0 +1,69 @@
+"""A Trainer's `evaluate` and `predict`, in which each row of the data counts once."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from shardweave.capture import batches
+from shardweave.eager.dropin import unsharded
+from shardweave.integrations.transformers import weighting
+from shardweave.integrations.transformers.base import BaseTrainer
+from shardweave.integrations.transformers.weighting import Share
+
+
+class Evaluating(BaseTrainer):
+    """It runs eagerly, which needs no compiling, unless the model runs only through its `Step`."""
+
+    _is_loss_next = False  # Among what the loop gathers.
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._shard_model(other_loader=dataloader)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._around("prediction_step", self._weighted_prediction_step))
+            if self.gather_function == self.accelerator.gather:
+                self.gather_function = self._gather_untrimmed
+            if getattr(self.args, "predict_with_generate", False):
+                stack.enter_context(unsharded(self.model))  # Ranks generate to different lengths.
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    def _gather_untrimmed(self, tensors: Any) -> Any:
+        """Seq2SeqTrainer trims nothing, so a short batch's loss counts as a full one's does."""
+        is_loss, self._is_loss_next = self._is_loss_next, False
+        if self.accelerator.deal().is_filler and not is_loss:
+            tensors = batches.map_tensors(lambda rows: rows[:0], tensors)
+        return self.accelerator.gather(tensors)
+
+    def _weighted_prediction_step(
+        self,
+        prediction_step: Callable[..., Any],
+        model: nn.Module,
+        inputs: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Any, Any, Any]:
+        """Its loss is that of the whole round."""
+        count = weighting.scored(inputs, self._loss_shifts_labels)
+        (share,) = weighting.shares([count], [self.accelerator.deal()], self.mesh)
+
+        def predicted(model: nn.Module, batch: tuple[Any, Share]) -> Any:
+            compute = functools.partial(
+                prediction_step, model, copy.copy(batch[0]), *args, **kwargs
+            )
+            return self.accelerator.reported(batch[1], compute)
+
+        with self.accelerator.running(share), self._with_local_counts():
+            if self.step is not None and self._is_split:
+                (loss, logits, labels), report = self.step.predict(
+                    predicted, microbatches=[(self._prepare_input(inputs), share)]
+                )
+                self._pass_on(report, [1])
+            else:
+                loss, logits, labels = prediction_step(model, inputs, *args, **kwargs)
+        self._is_loss_next = loss is not None
+        if loss is not None:
+            loss = self._sum_over_data_ranks(share.of(loss.reshape(())))
+        return loss, logits, labels
