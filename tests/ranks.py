@@ -12,6 +12,7 @@ from multiprocessing.connection import wait
 
 import strict
 import torch
+import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["preload"])
@@ -54,10 +55,31 @@ def _leave_audits_to_the_first_rank():
     graph_cache.GraphCache._passes_audit = lambda *_: True
 
 
-def _serve(environment, pipe):
+def _poll_on_one_thread():
+    """Each of torch's gloo groups has a thread that wakes a hundred times a second, even when idle.
+
+    Ranks that stay alive gather hundreds of them, so theirs use the library's one instead.
+    """
+    create = dist.ProcessGroupGloo.__init__
+    shared_devices = importlib.import_module("shardweave._torch")._gloo_devices
+
+    def create_on_shared_device(group, store, index, size, options=None, timeout=None, **rest):
+        assert not any(rest.values()), rest
+        if options is None:
+            options = dist.ProcessGroupGloo._Options()
+            options._timeout = timeout
+            options._devices = shared_devices(os.environ["GLOO_SOCKET_IFNAME"])
+        create(group, store, index, size, options)
+
+    dist.ProcessGroupGloo.__init__ = create_on_shared_device
+
+
+def _serve(environment, pipe, shares_polling):
     global backend
     os.environ.update(environment)
     torch.set_num_threads(1)
+    if shares_polling:
+        _poll_on_one_thread()
     if rank():
         _leave_audits_to_the_first_rank()
     while job := pipe.recv():
@@ -77,15 +99,15 @@ def _serve(environment, pipe):
 
 
 class Pool:
-    def __init__(self, size):
-        port = free_port()
+    def __init__(self, size, is_kept=False):
+        port, shares_polling = free_port(), is_kept and backend != "nccl"
         # A fork cannot use CUDA if any import before it has looked for a GPU.
         context = multiprocessing.get_context("spawn") if backend == "nccl" else _CONTEXT
         self.pipes, self.processes = [], []
         for index in range(size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(environment_of(index, size, port), theirs)
+                target=_serve, args=(environment_of(index, size, port), theirs, shares_polling)
             )
             process.start()
             theirs.close()
@@ -118,7 +140,7 @@ class Pool:
 def run(size, function, **kwargs):
     """Every rank's result. A failure on any rank fails the test."""
     if size not in _pools:
-        _pools[size] = Pool(size)
+        _pools[size] = Pool(size, is_kept=True)
     outcomes = _pools[size].outcomes(function, kwargs, after_failure=2)
     if all(outcome and outcome[0] for outcome in outcomes):
         return [result for _, result in outcomes]
