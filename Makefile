@@ -19,9 +19,14 @@ PYTEST = pytest -q
 	test-gpu $(VERSIONS:%=test-torch-%) $(VERSIONS:%=test-short-%) bench bench-all bench-torchrec \
 	bench-gpu bench-sweep
 
+# uv is faster, but of pip's settings it is told only where local wheels are. So it is a choice.
+INSTALLER = pip
+INSTALL_pip = $(BIN)/pip install --quiet --no-compile
+INSTALL_uv = $(INSTALL_pip) -c constraints.txt uv && \
+	$(UV) pip install --quiet --python .venv $(PIP_FIND_LINKS:%=--find-links=%)
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[train,lora,trl,lightning,dev]'
+	$(INSTALL_$(INSTALLER)) -c constraints.txt -e '.[train,lora,trl,lightning,dev]'
 	touch $@
 
 demo: .venv/ready
