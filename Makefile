@@ -25,7 +25,7 @@ INSTALL_pip = $(BIN)/pip install --quiet --no-compile
 INSTALL_uv = $(INSTALL_pip) -c constraints.txt uv && \
 	$(UV) pip install --quiet --python .venv $(PIP_FIND_LINKS:%=--find-links=%)
 .venv/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL_$(INSTALLER)) -c constraints.txt -e '.[train,lora,trl,lightning,dev]'
 	touch $@
 
@@ -60,7 +60,7 @@ test-examples test-installs: test-%: .venv/ready
 # TorchRec asks for the GPU build of fbgemm, so its dependencies are listed here. The rest are .venv's.
 SITE = -c 'import site; print(site.getsitepackages()[0])'
 .venv-torchrec/ready: .venv/ready
-	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/python -m venv --without-pip $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
 		> "$$($(@D)/bin/python $(SITE))/shared.pth"
 	$(@D)/bin/python -m pip install --quiet --no-compile -c constraints.txt \
@@ -72,7 +72,7 @@ ALSO = $(shell grep ^transformers constraints.txt)
 .venv-2.9/ready: ALSO += torch_xla==2.9.0
 .venv-2.11/ready: ALSO = transformers==5.17.0
 $(VERSIONS:%=.venv-%/ready): .venv-%/ready: .venv/ready
-	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/python -m venv --without-pip $(@D)
 	$(UV) pip install --quiet --python $(@D) -e . torch==$*.0 $(ALSO) $(TESTING)
 	touch $@
 
