@@ -14,6 +14,7 @@ SHORT = $(addprefix tests/gpu/test_parity.py::test_,bf16_is_as_near_to_fp32_as_o
 	'resuming_with_dropout_is_exact[2]') \
 	tests/runtime/test_model_cases.py::test_a_gradient_that_autograd_must_copy_stays_sharded
 PYTEST = pytest -q
+CASES = -m 'not exhaustive'
 
 .PHONY: demo lint test test-commands test-examples test-installs test-torchrec test-xla test-all \
 	test-gpu $(VERSIONS:%=test-torch-%) $(VERSIONS:%=test-short-%) bench bench-all bench-torchrec \
@@ -34,11 +35,12 @@ demo: .venv/ready
 
 # Two workers, so that one computes while the other waits for a compiler or a timeout.
 test: .venv/ready
-	$(BIN)/$(PYTEST) -n 2 --dist worksteal
+	$(BIN)/$(PYTEST) $(CASES) -n 2 --dist worksteal
 
 test-commands: .venv/ready
-	$(BIN)/$(PYTEST) -n 2 --dist loadfile tests/cli/test_commands.py tests/project
+	$(BIN)/$(PYTEST) $(CASES) -n 2 --dist loadfile tests/cli/test_commands.py tests/project
 
+test-all: CASES =
 test-all: lint test test-commands test-torchrec test-xla $(VERSIONS:%=test-torch-%)
 
 lint: .venv/ready

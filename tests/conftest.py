@@ -27,8 +27,21 @@ def pytest_addoption(parser):
     )
 
 
+def _matches(item, mark):
+    """Whether each argument that `mark` names has the value given, or one of a list of them."""
+    return all(
+        item.callspec.params[name] in (values if isinstance(values, list) else [values])
+        for name, values in mark.kwargs.items()
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(items):
-    """The tests of faults mostly wait, so they go first, while the other worker computes."""
+    for item in items:
+        kept = [_matches(item, mark) for mark in item.iter_markers("exhaustive_unless")]
+        if kept and not any(kept):
+            item.add_marker("exhaustive")
+    # The tests of faults mostly wait, so they go first, while the other worker computes.
     items.sort(key=lambda item: item.path.name != "test_faults.py")
 
 

@@ -76,6 +76,8 @@ def merged(size, **arguments):
     }
 
 
+@pytest.mark.exhaustive_unless(both_backends="gloo")
+@pytest.mark.exhaustive_unless(layout=LAYOUTS[3][1])
 @pytest.mark.parametrize(("size", "layout"), [LAYOUTS[0], *LAYOUTS[2:4]])
 @both_backends
 def test_any_layout_loads_into_any_other(size, layout, tmp_path):
@@ -91,6 +93,9 @@ def test_the_released_format_still_opens():
     assert state == {key: value.tolist() for key, value in expected.items()}
 
 
+# tests/gpu has `parallelize` on the strict device.
+@pytest.mark.exhaustive_unless(both_backends="gloo")
+@pytest.mark.exhaustive_unless(mode="shard")
 @pytest.mark.parametrize("mode", MODES)
 @both_backends
 @on_ranks(2)

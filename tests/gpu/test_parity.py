@@ -31,6 +31,8 @@ def decoder(depth=2):
     return model, loss_fn, batch_of
 
 
+@pytest.mark.exhaustive_unless(mode="shard")
+@pytest.mark.exhaustive_unless(layout=[(1, 1), (2, 2)])
 @both_ways
 @pytest.mark.parametrize("layout", [(1, 1), (1, 2), (1, 4), (2, 2)], ids=str)
 @on_ranks(ranks_of)
@@ -43,6 +45,7 @@ def test_sharded_and_hybrid(mode, layout):
     close(sw.clip_grad_norm_(model, 0.1), expected)
 
 
+@pytest.mark.exhaustive_unless(layout=[(2, 2), (4, 1)])
 @pytest.mark.parametrize(
     ("layout", "schedule"),
     [((2, 1), "zbv"), ((2, 2), "zbv"), ((4, 1), "zbv"), ((2, 2), "1f1b")],

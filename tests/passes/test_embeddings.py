@@ -19,6 +19,9 @@ def exchanges(step):
     return [(each.part.kind, each.name) for each in step.plan.workload.structure.collectives]
 
 
+# The strict device moves the whole table, whatever the layout.
+@pytest.mark.exhaustive_unless(both_backends="gloo")
+@pytest.mark.exhaustive_unless(layout=(2, 1, 2), tied=True)
 @pytest.mark.usefixtures("both_backends")
 @pytest.mark.parametrize("layout", [(1, 1, 3), (1, 2, 2), (2, 1, 2)], ids=str)
 @pytest.mark.parametrize("tied", [True, False])

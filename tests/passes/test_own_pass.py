@@ -71,6 +71,8 @@ def twins_with(rewrite, mesh, **options):
         return Twins("parallelize", Centring(), mean_square, features(8), mesh, **options)
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
+@pytest.mark.exhaustive_unless(stages=2, recompute="full")
 @pytest.mark.usefixtures("both_backends")
 @pytest.mark.parametrize("recompute", ["none", "full"])
 @pytest.mark.parametrize("stages", [1, 2])

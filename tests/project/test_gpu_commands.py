@@ -14,6 +14,7 @@ def test_the_gpu_tests_fail_if_nccl_is_never_used(monkeypatch):
     assert "NCCL was never used" in execute(*MAKE, "test-gpu", status=2)
 
 
+@pytest.mark.exhaustive_unless(ranks=1)
 @pytest.mark.parametrize(("ranks", "place"), [(1, "rank 0 of 8"), (2, "2 ranks")])
 def test_the_benchmark_at_toy_size(ranks, place):
     checkpointing = "selective" if ranks == 1 else "none"

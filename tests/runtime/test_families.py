@@ -19,6 +19,10 @@ def mesh_of(layout):
     return sw.init(pipeline=layout[0], replicate=layout[1], shard=layout[2], device="cpu")
 
 
+# Three ranks split unevenly. `test_recomputation` has every family on two.
+@pytest.mark.exhaustive_unless(mode="shard", layout=(1, 1, 1))
+@pytest.mark.exhaustive_unless(family=models.plain)
+@pytest.mark.exhaustive_unless(layout=(1, 1, 3))
 @pytest.mark.parametrize("layout", [(1, 1, 1), (1, 1, 2), (1, 1, 3), (1, 1, 4)], ids=str)
 @pytest.mark.parametrize("family", models.FAMILIES)
 @pytest.mark.parametrize("mode", MODES)
@@ -47,6 +51,10 @@ def test_ddp_and_hsdp(mode, reshard, layout):
     twins.train(sgd)
 
 
+# tests/gpu has the decoder in the other layouts.
+@pytest.mark.exhaustive_unless(family=models.decoder, layout=(3, 1, 1))
+@pytest.mark.exhaustive_unless(family=models.encoder_decoder, layout=(4, 1, 1))
+@pytest.mark.exhaustive_unless(family=models.vision, layout=[(2, 1, 1), (2, 1, 2)])
 @pytest.mark.parametrize("layout", [(2, 1, 1), (3, 1, 1), (4, 1, 1), (2, 1, 2)], ids=str)
 @pytest.mark.parametrize("family", [models.decoder, models.encoder_decoder, models.vision])
 @on_ranks(ranks_of)
@@ -70,6 +78,8 @@ def test_one_block_spreads_over_two_stages(checkpointing):
     assert sum(name.startswith("model.layers.0") for name in segments) == 2
 
 
+@pytest.mark.exhaustive_unless(recompute="cheap")
+@pytest.mark.exhaustive_unless(family=[models.decoder, models.experts, models.encoder_decoder])
 @pytest.mark.parametrize("recompute", ["cheap", "full"])
 @pytest.mark.parametrize("family", models.FAMILIES)
 @on_ranks(2)

@@ -203,6 +203,8 @@ def counted_eagerly(model, batch):
     return total, int(weight + 0 * total)
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
+@pytest.mark.exhaustive_unless(first_ranks_share=3)
 @pytest.mark.parametrize("loss_fn", [counted, counted_eagerly])
 @pytest.mark.parametrize("first_ranks_share", [2, 3])
 @on_ranks(2)
@@ -304,6 +306,7 @@ class Adjustable(Stack):
         return (x if self.training else -x + 1) ** self.exponent
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @both_ways
 @on_ranks(2)
 def test_python_state_is_never_stale(mode):
@@ -344,6 +347,7 @@ class Recurrent(Stack):
         return y
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @pytest.mark.parametrize("kind", [Counting, Recurrent])
 @on_ranks(1)
 def test_state_carried_between_calls_is_not_baked_in(kind):
@@ -364,6 +368,7 @@ class Viewing(Stack):
         return Output(y[:, :2], y)
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @both_ways
 @on_ranks(2)
 def test_dataclass_output_and_a_view_edited_in_place(mode):
@@ -376,6 +381,8 @@ def test_dataclass_output_and_a_view_edited_in_place(mode):
     Twins(mode, Viewing(2), loss_fn, features(4)).train(sgd, steps=2)
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict", mode="parallelize")
+@pytest.mark.exhaustive_unless(both_backends="gloo", mode="shard")
 @both_ways
 @on_ranks(2)
 def test_generate_and_unequal_lengths(mode):
@@ -392,6 +399,7 @@ def test_generate_and_unequal_lengths(mode):
     twins.check()
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @both_ways
 @on_ranks(2)
 def test_deep_copy_is_independent(mode):
@@ -404,6 +412,7 @@ def test_deep_copy_is_independent(mode):
     assert average.get_parameter("layers.0.up.weight").to_local().shape[0] < 17
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @both_ways
 @on_ranks(2)
 def test_optimizer_built_before_sharding(mode):
@@ -432,6 +441,8 @@ class Matrices(nn.Module):
         return torch.cat([x[:, :5] @ self.tall.T, x @ self.wide.T], 1)
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
+@pytest.mark.exhaustive_unless(name="fused")
 @both_ways
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @on_ranks(3)
@@ -488,6 +499,7 @@ def test_sharding_twice_is_refused_and_an_exception_can_be_retried(mode):
     twins.train(sgd, steps=2)
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(2)
 def test_varying_lengths_stop_capturing():
     model, loss_fn, _ = models.decoder(1)
@@ -497,6 +509,7 @@ def test_varying_lengths_stop_capturing():
     assert internals.captures(twins.step) == 2
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(2)
 def test_compiled_regions_are_shared_by_equal_blocks_and_all_lengths():
     counts = []
@@ -513,6 +526,7 @@ def test_compiled_regions_are_shared_by_equal_blocks_and_all_lengths():
     assert counts[2] == counts[4]
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(1)
 def test_without_a_compiler_it_says_so_and_runs():
     with (
@@ -539,6 +553,7 @@ def test_kept_weights_are_gathered_and_reduced_once_for_all_micro_batches():
     assert sizes[0] == sizes[1]
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @both_ways
 @on_ranks(2)
 def test_autocast(mode):

@@ -34,6 +34,8 @@ def batch_of(seed, images=0, sound=False):
     return batch | ({"sound": models.features(4, seed + 9)} if sound else {})
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
+@pytest.mark.exhaustive_unless(layout=(2, 2))
 @pytest.mark.usefixtures("both_backends")
 @pytest.mark.parametrize("layout", [(1, 2), (2, 1), (2, 2)], ids=str)
 @on_ranks(lambda case: case["layout"][0] * case["layout"][1])

@@ -60,6 +60,7 @@ def test_compiled_zbv_really_defers_w():
     assert max(gaps) > 2
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(2)
 def test_zbv_recomputes_each_block_once():
     twins = piped(Stack(4), mean_square, features(8), microbatches=4, recompute="full")
@@ -174,6 +175,7 @@ class Masked(Stack):
         return x if nothing is None else x * 2
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(2)
 def test_every_stage_gets_the_odd_things_in_its_micro_batch():
     def batch(scale):
@@ -193,6 +195,8 @@ def test_every_stage_gets_the_odd_things_in_its_micro_batch():
     twins.check(batch(0.2))
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
+@pytest.mark.exhaustive_unless(schedule=["1f1b", "zbv"])
 @pytest.mark.parametrize("schedule", [*NAMES, "auto"])
 @on_ranks(4)
 def test_few_micro_batches_on_four_ranks(schedule):
@@ -202,6 +206,7 @@ def test_few_micro_batches_on_four_ranks(schedule):
         assert twins.step.plan.program.microbatches == count
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(2)
 def test_a_schedule_in_pytorchs_csv_form(tmp_path):
     path = tmp_path / f"{rank()}.csv"
@@ -228,6 +233,8 @@ def test_refusals_leave_the_model_whole():
     twins.check()
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict", tied=True)
+@pytest.mark.exhaustive_unless(both_backends="gloo", tied=False)
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     ("settings", "tables"),
@@ -247,6 +254,8 @@ def test_an_embeddings_gradient_is_added_by_rows(tied, settings, tables):
     assert operators[torch.ops.aten.embedding_dense_backward.default] == tables
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict", stages=2)
+@pytest.mark.exhaustive_unless(both_backends="gloo", stages=1)
 @pytest.mark.parametrize("stages", [1, 2])
 @on_ranks(2)
 def test_budgets_are_honoured_or_refused_with_one_that_would_do(stages):
@@ -271,6 +280,8 @@ def test_budgets_are_honoured_or_refused_with_one_that_would_do(stages):
         assert stored + optimizer_state + _torch.peak_cpu_bytes(step) <= budget
 
 
+@pytest.mark.exhaustive_unless(both_backends="gloo")
+@pytest.mark.exhaustive_unless(budget="1GiB", largest_kept=2**15)
 @pytest.mark.parametrize(
     ("budget", "largest_kept", "expected"),
     [("1GiB", 2**15, ["F of head"]), ("1GiB", 2**25, ["the start"]), (None, 2**15, [])],
@@ -292,6 +303,7 @@ def test_a_budget_trims_the_heap_before_the_first_large_tensor(budget, largest_k
     assert ["the start" if at == start else at.split(" (")[0] for at in moments] == expected
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(2)
 def test_a_saved_plan_repeats_exactly():
     def planned(family=models.plain, **options):
@@ -323,6 +335,7 @@ class Counted(Stack):
         return x + self.count.add_(1)
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(2)
 def test_a_buffer_that_two_stages_of_one_rank_update_is_refused():
     with pytest.raises(sw.ShardweaveError, match="The buffer count is updated in one stage"):
@@ -348,6 +361,7 @@ def test_models_take_turns_on_another_path_with_the_other_frozen():
         twins.check()
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(2)
 def test_gradients_left_in_grad_count_against_the_budget():
     def planned(budget):

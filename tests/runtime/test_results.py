@@ -63,6 +63,8 @@ def check_result(step, loss, expected, mesh):
     assert plain == [None, "text"] and not seen.embedded.requires_grad
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict", layout=["both", "eager"])
+@pytest.mark.exhaustive_unless(both_backends="gloo", layout=["sharded", "pipeline"])
 @pytest.mark.usefixtures("both_backends")
 @pytest.mark.parametrize("layout", [*LAYOUTS, "eager"])
 @on_ranks(lambda case: 4 if case["layout"] == "both" else 2)

@@ -110,6 +110,8 @@ EDITS = [
 ]
 
 
+@pytest.mark.exhaustive_unless(both_backends="gloo")
+@pytest.mark.exhaustive_unless(layout="sharded")
 @every_layout
 @pytest.mark.usefixtures("both_backends")
 @on_ranks(3)
