@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -19,6 +20,10 @@ with contextlib.suppress(ImportError):  # The tests for a GPU host do without it
 
 # These take minutes, or need environments of their own. The Makefile names them.
 collect_ignore = ["cli/test_commands.py", "integrations", "project"]
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # As on the ranks: each full collection walks all of torch's objects.
 
 
 def pytest_addoption(parser):
