@@ -16,7 +16,7 @@ SHORT = $(addprefix tests/gpu/test_parity.py::test_,bf16_is_as_near_to_fp32_as_o
 PYTEST = pytest -q
 CASES = -m 'not exhaustive'
 
-.PHONY: demo lint test test-commands test-examples test-installs test-torchrec test-xla test-all \
+.PHONY: demo lint test test-commands test-frameworks test-examples test-installs test-torchrec test-xla test-all \
 	test-gpu $(VERSIONS:%=test-torch-%) $(VERSIONS:%=test-short-%) bench bench-all bench-torchrec \
 	bench-gpu bench-sweep
 
@@ -40,8 +40,12 @@ test: .venv/ready
 test-commands: .venv/ready
 	$(BIN)/$(PYTEST) $(CASES) -n 2 --dist loadfile tests/cli/test_commands.py tests/project
 
+FRAMEWORKS = $(patsubst %,tests/integrations/test_%.py,trainer trl lightning accelerate stock_frameworks)
+test-frameworks: .venv/ready
+	$(BIN)/$(PYTEST) $(CASES) -n 2 --dist worksteal $(FRAMEWORKS)
+
 test-all: CASES =
-test-all: lint test test-commands test-torchrec test-xla $(VERSIONS:%=test-torch-%)
+test-all: lint test test-commands test-frameworks test-torchrec test-xla $(VERSIONS:%=test-torch-%)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -110,4 +114,4 @@ bench-sweep: .venv-sweep/ready
 
 bench-all: .venv/ready
 	@missed=0; for name in data_parallel pipelines schedules compile_backend planner checkpoints \
-		streaming lengths fault_drill; do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
+		streaming lengths trainer fault_drill; do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed

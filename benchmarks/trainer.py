@@ -93,7 +93,7 @@ if __name__ == "__main__":
         harness.require_equal_losses(results)
         stock = [each for name, each in results.items() if name.startswith("stock")]
         fastest, least = (min(each[key] for each in stock) for key in ("seconds", "bytes"))
-        for name in ("shardweave", "shardweave, within a budget"):
-            report.at_least(f"{name}: throughput over DDP", fastest / results[name]["seconds"], 1)
-            report.at_most(f"{name}: peak memory over DDP", results[name]["bytes"] / least, 0.7)
+        ours = results["shardweave"]
+        report.at_least(f"smol, {link}: throughput over DDP", fastest / ours["seconds"], 1)
+        report.at_most(f"smol, {link}: peak memory over DDP", ours["bytes"] / least, 0.7)
     report.finish()

@@ -55,7 +55,12 @@ def example_learns(name, *arguments, ranks=2):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *address]
     runner = [sys.executable, *torchrun] if ranks else [sys.executable]
     losses = list(
-        map(float, re.findall(r"loss (\d+\.\d{3})", execute(*runner, EXAMPLES / name, *arguments)))
+        map(
+            float,
+            re.findall(
+                r"(?:loss |'loss': ')(\d+\.\d+)", execute(*runner, EXAMPLES / name, *arguments)
+            ),
+        )
     )
     return len(losses) >= 5 and losses[-1] < 0.9 * losses[0]
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 from ranks import on_ranks
 from reference import close
+from safetensors.torch import load_file
 from torch.nn import functional
 
 import shardweave as sw
@@ -54,6 +55,11 @@ def whole_run(layout, folder):
 def test_a_whole_run_is_that_of_one_process(ranks, layout, tmp_path):
     expected = whole_run(None, tmp_path / "stock")
     same(on(ranks, whole_run, layout=layout, folder=tmp_path / "ours"), expected)
+
+
+def test_a_whole_run_under_nccls_rules(strict_backend, tmp_path):
+    expected = whole_run(None, tmp_path / "stock")
+    same(on(2, whole_run, layout=SHARDED, folder=tmp_path / "ours"), expected)
 
 
 class OwnMean(transformers.Trainer):
@@ -224,6 +230,7 @@ def pretrained_run(layout, folder, trains):
     return {"predictions": predictions, "weights": outcome(trainer)["weights"]}
 
 
+@pytest.mark.exhaustive_unless(layout=[PIPELINED])
 @pytest.mark.parametrize("trains", [True, False])
 @both_layouts
 def test_a_meta_model_in_bf16_predicts_before_any_training(layout, trains, tmp_path):
@@ -236,6 +243,41 @@ def test_a_meta_model_in_bf16_predicts_before_any_training(layout, trains, tmp_p
         for name, first in start.state_dict().items():
             error = (result["weights"][name] - expected["weights"][name]).norm()
             assert error <= 2**-6 * (expected["weights"][name] - first).norm() + 1e-6, name
+
+
+def generating_run(layout, folder):
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=31, dropout_rate=0, decoder_start_token_id=0, **sizes)
+    arguments = {"predict_with_generate": True, "generation_max_length": 4}
+    model, cls = transformers.T5ForConditionalGeneration(config), transformers.Seq2SeqTrainer
+    trainer = trainer_of(
+        cls, layout, folder, arguments, config=transformers.Seq2SeqTrainingArguments, model=model
+    )
+    predicted = trainer.predict(rows(5))
+    return {"tokens": predicted.predictions, "loss": predicted.metrics["test_loss"]}
+
+
+def test_what_a_filler_generates_is_left_out(tmp_path):
+    same(on(2, generating_run, layout=SHARDED, folder=tmp_path), generating_run(None, tmp_path))
+
+
+def scaled_prompt_run(layout, folder):
+    """Accelerate makes no scaler on a CPU, so it is given one."""
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(llama(), tuning)
+    trainer = stock(layout, folder, {"max_grad_norm": 0.1}, model=model, train_dataset=rows(8))
+    accelerator = trainer.accelerator
+    accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True
+    accelerator.state._mixed_precision = "fp16"
+    trainer.train()
+    trainer.save_model()
+    return outcome(trainer, saved=load_file(folder / "adapter_model.safetensors"))
+
+
+def test_a_prompt_is_trained_in_fp16_and_saved(tmp_path):
+    expected = scaled_prompt_run(None, tmp_path / "stock")
+    same(on(2, scaled_prompt_run, layout=PIPELINED, folder=tmp_path), expected)
 
 
 @on_ranks(2)

@@ -93,6 +93,30 @@ def test_dpo(adapted, tmp_path):
     same(on(2, dpo_run, layout=SHARDED, folder=tmp_path, adapted=adapted), expected)
 
 
+def grpo_run(folder):
+    trainer = trainer_of(
+        trl.GRPOTrainer,
+        SHARDED,
+        folder,
+        {"num_generations": 2, "max_completion_length": 30},
+        config=trl.GRPOConfig,
+        model=llama(),
+        processing_class=tokenizer(),
+        train_dataset=texts(4, "prompt"),
+        reward_funcs=lambda completions, **_: [float(len(each)) for each in completions],
+    )
+    trainer.train()
+    return outcome(trainer)
+
+
+def test_grpos_ranks_generate_to_different_lengths(tmp_path):
+    first, second = on(2, grpo_run, folder=tmp_path)
+    same([second], first)
+    logged = first["logs"][0]
+    assert logged["completions/min_length"] < logged["completions/max_length"]
+    assert not torch.equal(first["weights"]["lm_head.weight"], llama().lm_head.weight)
+
+
 @on_ranks(2)
 def test_dpo_refuses_a_pipeline(tmp_path):
     sw.init(device="cpu")

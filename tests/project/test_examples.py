@@ -17,6 +17,21 @@ def test_lora(tmp_path):
     assert (tmp_path / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.parametrize(
+    ("name", "ranks", "saved"),
+    [
+        ("hf_trainer.py", 2, "model.safetensors"),
+        ("trl_sft.py", 2, "adapter_model.safetensors"),
+        ("accelerate_loop.py", 2, "model.safetensors"),
+        ("lightning_module.py", 0, "*.ckpt"),  # Lightning starts the ranks.
+    ],
+)
+def test_framework(name, ranks, saved, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Or TRL would report to the hub.
+    assert example_learns(name, tmp_path, ranks=ranks)
+    assert list(tmp_path.rglob(saved))
+
+
 def test_two_hosts_under_torchrun(tmp_path):
     rest = [f"127.0.0.1:{free_port()}", tmp_path, "--steps", "4", "--no-compile", "--seq-len", "32"]
     hosts = [
