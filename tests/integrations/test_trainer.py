@@ -262,22 +262,25 @@ def test_what_a_filler_generates_is_left_out(tmp_path):
     same(on(2, generating_run, layout=SHARDED, folder=tmp_path), generating_run(None, tmp_path))
 
 
-def scaled_prompt_run(layout, folder):
-    """Accelerate makes no scaler on a CPU, so it is given one."""
-    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    model = peft.get_peft_model(llama(), tuning)
-    trainer = stock(layout, folder, {"max_grad_norm": 0.1}, model=model, train_dataset=rows(8))
-    accelerator = trainer.accelerator
-    accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True
-    accelerator.state._mixed_precision = "fp16"
+def adapter_run(layout, folder, prompts, fp16):
+    """Only the first stage trains a prompt."""
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(llama(), prompt if prompts else peft.LoraConfig(r=2))
+    trainer = stock(layout, folder, {"max_grad_norm": 0.01}, model=model, train_dataset=rows(8))
+    if fp16:  # Accelerate makes no scaler on a CPU, so it is given one.
+        accelerator = trainer.accelerator
+        accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True
+        accelerator.state._mixed_precision = "fp16"
     trainer.train()
     trainer.save_model()
     return outcome(trainer, saved=load_file(folder / "adapter_model.safetensors"))
 
 
-def test_a_prompt_is_trained_in_fp16_and_saved(tmp_path):
-    expected = scaled_prompt_run(None, tmp_path / "stock")
-    same(on(2, scaled_prompt_run, layout=PIPELINED, folder=tmp_path), expected)
+@pytest.mark.parametrize("prompts", [True, False], ids=["a prompt", "LoRA in fp16"])
+def test_an_adapter_is_trained_and_saved(prompts, tmp_path):
+    case = {"prompts": prompts, "fp16": not prompts}
+    expected = adapter_run(None, tmp_path / "stock", **case)
+    same(on(2, adapter_run, layout=PIPELINED, folder=tmp_path, **case), expected)
 
 
 @on_ranks(2)
@@ -300,3 +303,5 @@ def test_refusals(tmp_path):
         trainer.train()
     with pytest.raises(sw.ShardweaveError, match="no complete checkpoint"):
         stock(SHARDED, tmp_path, model=llama(), train_dataset=rows(4)).train(str(tmp_path))
+    with pytest.raises(sw.ShardweaveError, match="one stage trains nothing"):
+        adapter_run(PIPELINED, tmp_path, prompts=True, fp16=True)

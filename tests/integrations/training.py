@@ -70,7 +70,7 @@ def trainer_of(cls, layout, folder, arguments=None, *, config=None, batch=4, **p
 
 def outcome(trainer, is_padded=False, **more):
     """All that a run leaves, but for its speed. Smaller batches need less padding, and so fewer flops."""
-    clocked = ("runtime", "per_second", "preparation_time", *["total_flos"] * is_padded)
+    clocked = ("runtime", "per_second", "_time", *["total_flos"] * is_padded)
     logs = [
         {name: float(value) for name, value in entry.items() if not name.endswith(clocked)}
         for entry in trainer.state.log_history
