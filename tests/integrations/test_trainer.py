@@ -280,7 +280,8 @@ def adapter_run(layout, folder, prompts, fp16):
 def test_an_adapter_is_trained_and_saved(prompts, tmp_path):
     case = {"prompts": prompts, "fp16": not prompts}
     expected = adapter_run(None, tmp_path / "stock", **case)
-    same(on(2, adapter_run, layout=PIPELINED, folder=tmp_path, **case), expected)
+    layout = PIPELINED | {"split_points": ["layers.1"], "schedule": "1f1b"}
+    same(on(2, adapter_run, layout=layout, folder=tmp_path, **case), expected)
 
 
 @on_ranks(2)
