@@ -1,6 +1,10 @@
 """shardweave's Accelerator on ranks, beside Accelerate's own in one process with their whole batch."""
 
+import copy
+import itertools
+
 import accelerate
+import numpy as np
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
@@ -62,7 +66,8 @@ def loop(layout, folder, rows, resume=None, streams=False):
         batches = accelerate.skip_first_batches(loader, skipped) if skipped else loader
         for number, batch in enumerate(batches, start=skipped + 1):
             if layout is not None:  # Its only round is uneven, and must not weigh on this batch.
-                next(iter(held_out))
+                with torch.no_grad():
+                    model(next(iter(held_out)))
             with accelerator.accumulate(model):
                 accelerator.backward(next_token(model, batch))
                 if accelerator.sync_gradients:
@@ -128,8 +133,93 @@ def test_refusals():
         list(accelerator.prepare(split))
     with pytest.raises(sw.ShardweaveError, match="pad_across_processes"):
         accelerator.gather(torch.ones(1, 2 + rank()))
-    model, loader = accelerator.prepare(Language(), DataLoader(tokens(9), 2))
-    first, second, _ = loader
-    accelerator.backward(next_token(model, first))
-    with pytest.raises(sw.ShardweaveError, match="drop_last=True"):
-        accelerator.backward(next_token(model, second))
+    with pytest.raises(sw.ShardweaveError, match="no split by rank"):
+        list(accelerator.prepare(DataLoader(tokens(8)[rank() :: 2], 2)))
+    with pytest.warns(sw.ShardweaveWarning, match="BatchNorm"):
+        accelerator.prepare(torch.nn.BatchNorm1d(2))
+
+
+class Noisy(torch.utils.data.Dataset):
+    """No seed makes its rows repeat."""
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + np.random.default_rng().random()
+
+
+@on_ranks(2)
+def test_rows_are_gathered_once_after_the_loop_too():
+    sw.init(device="cpu")
+    accelerator = accelerator_of({})
+    assert len(list(accelerator.prepare(DataLoader(Noisy(), 2)))) == 1
+    loader = accelerator.prepare(DataLoader(torch.arange(9), 2))
+    assert loader.total_batch_size == 4
+    gathered = accelerator.gather_for_metrics(torch.cat(list(loader)))
+    assert sorted(gathered.tolist()) == list(range(9))
+    ready_made = accelerator.prepare(DataLoader(torch.arange(7).split(2), batch_size=None))
+    assert [accelerator.deal().rows for _ in ready_made][-1] == (2, 1)
+
+
+def ahead(loader):
+    for batch, _ in itertools.pairwise(itertools.chain(loader, [None])):
+        yield batch
+
+
+@pytest.mark.parametrize(
+    ("drawing", "message"),
+    [
+        ("list", "keeps batches for later"),
+        ("cycle", "keeps batches for later"),
+        ("ahead", "keeps batches for later"),
+        ("zip", "Several data loaders"),
+        ("own backward", r"in place of loss.backward\(\)"),
+        ("own count", "count that the loop has just gathered"),
+    ],
+)
+@on_ranks(2)
+def test_an_uneven_round_whose_weight_is_in_doubt_is_not_passed_over(drawing, message):
+    sw.init(device="cpu")
+    accelerator, model = accelerator_of({}), Language(1)
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader, longer = accelerator.prepare(
+        model, optimizer, DataLoader(tokens(9), 2), DataLoader(tokens(16), 2)
+    )
+    ways = {
+        "list": list,
+        "cycle": itertools.cycle,
+        "ahead": ahead,
+        "zip": lambda first: (batch for batch, _ in zip(first, longer)),
+    }
+    with pytest.raises((sw.ShardweaveError, sw.ShardweaveWarning), match=message):
+        for batch in itertools.islice(ways.get(drawing, iter)(loader), 4):
+            if drawing == "own count":
+                accelerator.gather(torch.tensor(len(batch)))
+            backward = torch.Tensor.backward if drawing == "own backward" else accelerator.backward
+            backward(next_token(model, batch))
+            optimizer.step()
+
+
+@on_ranks(2)
+def test_resuming_within_a_shuffled_epoch_with_dropout_and_an_average(tmp_path):
+    def run(resumes):
+        accelerator, model = accelerator_of({}), Language(1, dropout=0.3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        loader = DataLoader(tokens(15), 2, shuffle=True)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        average = copy.deepcopy(model)
+        accelerator.register_for_checkpointing(average)
+        if resumes:
+            accelerator.load_state(tmp_path)
+            loader = accelerator.skip_first_batches(loader, 2)
+        for number, batch in enumerate(loader, start=1):
+            accelerator.backward(next_token(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            if number == 2 and not resumes:
+                accelerator.save_state(tmp_path)
+        return sw.full_state_dict(model), sw.full_state_dict(average)
+
+    sw.init(device="cpu")
+    close(run(resumes=False), run(resumes=True), rtol=0, atol=0)

@@ -2,10 +2,12 @@
 
 import os
 import sys
+import types
 import warnings
 from unittest import mock
 
 import lightning
+import numpy as np
 import pytest
 import ranks
 import torch
@@ -438,6 +440,8 @@ def refusals(folder):
     mesh = sw.init()
     refused("val_check_interval", trainer(val_check_interval="00:00:00:01"))
     refused("sync_batchnorm", trainer(sync_batchnorm=True))
+    on_exception = callbacks.ModelCheckpoint(folder, save_on_exception=True)
+    refused("save_on_exception", trainer(callbacks=[on_exception]))
     refused("device='cuda'", trainer(Strategy(device="cuda")))
     refused("make 1 ranks", trainer(devices=1))
     refused("dataloader_iter", trainer(), new(Iterating))
@@ -465,6 +469,25 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     for options, words in (({"pipeline": 2}, "pipeline"), ({"wrapp": "auto"}, "mean 'wrap'")):
         with pytest.raises(UsageError, match=words):
             Strategy(**options)
+
+
+class Totals(Module):
+    def on_validation_start(self):
+        self.counts, self.meter = np.zeros(1), types.SimpleNamespace(rows=0)
+
+    def validation_step(self, batch):
+        self.counts += len(batch[1])
+        self.meter.rows += len(batch[1])
+
+
+def totals():
+    module = new(Totals)
+    trainer().validate(module, loader(11), verbose=False)
+    assert module.counts[0] == module.meter.rows == [7, 4][ranks.rank()]
+
+
+def test_a_filler_adds_nothing_to_arrays_and_meters():
+    on_two(totals)
 
 
 def test_a_missing_library_names_the_extra():

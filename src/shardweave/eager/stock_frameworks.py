@@ -34,6 +34,10 @@ _ADVICE: dict[tuple[str, ...], str] = {
         "one of Lightning's own strategies. Use "
         f"Trainer(strategy=shardweave.integrations.lightning.Strategy()) {_INSTEAD}"
     ),
+    ("lightning.fabric.", "lightning_fabric."): (
+        "Fabric. Sharding already averages the gradients, so leave the model out of fabric.setup(), "
+        "or use Lightning's Trainer with shardweave.integrations.lightning.Strategy."
+    ),
 }
 _ADVICE_FOR_DDP = (
     "DistributedDataParallel. Sharding already averages the gradients, so use the model as it is. "

@@ -10,15 +10,16 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardweave.capture import batches
-from shardweave.comm.control import union
-from shardweave.errors import RankError, UsageError
+from shardweave.errors import UsageError
+from shardweave.integrations import same_data
 from shardweave.mesh.parallel_mesh import ParallelMesh
-from shardweave.runtime.agreement import batch_checksum
 
 _OCCASION = "starting a pass over a data loader"
+_ROWS_COMPARED = 4
 # What a `DataLoader` is given, apart from its dataset and its order.
 _LOADER_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
@@ -41,6 +42,10 @@ class Deal(NamedTuple):
         return not self.rows[self.rank]
 
     @property
+    def fractions(self) -> list[float]:
+        return [each / sum(self.rows) for each in self.rows]
+
+    @property
     def weight(self) -> float:
         """The factor on this rank's mean that makes the mean over ranks that of the round's rows."""
         return self.rows[self.rank] * len(self.rows) / sum(self.rows)
@@ -56,6 +61,8 @@ class Dealer:
         self.batch_size, self.drop_last = batch_size, drop_last
         self.even = Deal((batch_size or 1,) * mesh.data.size, mesh.data.index)
         self.latest = self.even  # A loader reads ahead, so it holds only once the pass has ended.
+        self.state_at_start: Tensor | None = None  # Of torch's generator, in the latest pass.
+        self._resumed: tuple[Tensor, Tensor] | None = None
         self._rounds_dealt = 0
 
     def __len__(self) -> int:
@@ -70,7 +77,7 @@ class Dealer:
         for parts in self._rounds():
             if len(parts) < count and self.drop_last:
                 return
-            rows = [self._rows_of(part) if self.batch_size else 1 for part in parts]
+            rows = self._rows_of(parts)
             self.latest = Deal((*rows, *[0] * (count - len(parts))), index)
             self._rounds_dealt += 1
             yield parts[index] if index < len(parts) else parts[0]
@@ -80,6 +87,11 @@ class Dealer:
         """Whether the last round is known to be uneven. For a stream, that takes until its end."""
         return not self.latest.is_even
 
+    @property
+    def rows_with_filler(self) -> int:
+        """How many a rank with a filler has got in the whole of the latest pass."""
+        return (self._rounds_dealt - 1) * self.even.rows[0] + self.latest.rows[0]
+
     def deal_at(self, number: int) -> Deal:
         """That of a round of this pass which has been yielded, counted from 0."""
         return self.latest if number == self._rounds_dealt - 1 else self.even
@@ -88,34 +100,41 @@ class Dealer:
         """This rank's first batch of the loader that it belongs to, or None."""
         raise NotImplementedError
 
+    def repeat_order(self, state_at_start: Tensor) -> None:
+        """Let the next pass draw the order of one that was interrupted, and draw nothing else."""
+        self._resumed = state_at_start, torch.get_rng_state()
+
     def _rounds(self) -> Iterator[list[Any]]:
-        count = self.mesh.data.size
+        count, resumed, self._resumed = self.mesh.data.size, self._resumed, None
         # Samplers draw their seed at their first batch, so only that needs the first rank's generator.
-        own = torch.get_rng_state().numpy().tobytes().hex()
+        own = (resumed[0] if resumed else torch.get_rng_state()).numpy().tobytes().hex()
         first_ranks = self.mesh.control.fold(_OCCASION, own, lambda first, _: first)
+        self.state_at_start = torch.frombuffer(bytearray.fromhex(first_ranks), dtype=torch.uint8)
         with torch.random.fork_rng(devices=[], enabled=own != first_ranks):
-            torch.set_rng_state(torch.frombuffer(bytearray.fromhex(first_ranks), dtype=torch.uint8))
+            torch.set_rng_state(self.state_at_start)
             remaining = iter(self.source)
             parts = list(itertools.islice(remaining, count))
-        if len(self.mesh.control.fold(_OCCASION, [self._checksum(parts)], union)) > 1:
-            raise RankError(
-                "The ranks' data loaders start with different rows, so dealing them would skip some "
-                "rows and repeat others. Give every rank the loader that one process would have: "
-                "the same data and seeds, and no split by rank."
-            )
+        if resumed:
+            torch.set_rng_state(resumed[1])
+        if len(self.mesh.control.ranks) > 1:
+            self._require_same(parts)
         while parts:
             yield parts
             parts = list(itertools.islice(remaining, count))
 
-    def _rows_of(self, part: Any) -> int:
+    def _rows_of(self, parts: list[Any]) -> list[int]:
+        """Batches of no fixed size count equally."""
         raise NotImplementedError
 
-    def _checksum(self, parts: list[Any]) -> object:
+    def _require_same(self, parts: list[Any]) -> None:
+        """Raise unless all ranks have this first round."""
         raise NotImplementedError
 
 
 class DealtIndices(Dealer):
     """A batch sampler, with which each rank loads only its own rows."""
+
+    unchecked: DataLoader[Any] | None = None  # Until the ranks have compared some of its rows.
 
     @property
     def sampler(self) -> object:
@@ -136,11 +155,15 @@ class DealtIndices(Dealer):
         indices = next(iter(self), None)
         return indices and loader.collate_fn([loader.dataset[index] for index in indices])
 
-    def _rows_of(self, part: Any) -> int:
-        return len(part)
+    def _rows_of(self, parts: list[Any]) -> list[int]:
+        return [len(part) if self.batch_size else 1 for part in parts]
 
-    def _checksum(self, parts: list[Any]) -> object:
-        return repr(parts)
+    def _require_same(self, parts: list[Any]) -> None:
+        length = len(self.source) if isinstance(self.source, Sized) else None
+        same_data.require_equal(self.mesh.control, [length, same_data.checksum(parts)])
+        if parts and self.unchecked is not None:
+            loader, self.unchecked = self.unchecked, None
+            same_data.require_equal_rows(self.mesh.control, loader, parts[0][:_ROWS_COMPARED])
 
 
 class DealtStream(Dealer, IterableDataset[Any]):
@@ -148,6 +171,7 @@ class DealtStream(Dealer, IterableDataset[Any]):
 
     source: DataLoader[Any]
     _epoch = 0
+    _sizes: frozenset[int] = frozenset()  # The first dimensions of this pass's batches.
     _peeked: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -169,12 +193,16 @@ class DealtStream(Dealer, IterableDataset[Any]):
                     self._peeked = None
         self._epoch = epoch
 
-    def _rows_of(self, part: Any) -> int:
-        return next((len(tensor) for tensor in batches.tensors_in(part) if tensor.dim()), 1)
+    def _rows_of(self, parts: list[Any]) -> list[int]:
+        rows = [next((len(t) for t in batches.tensors_in(part) if t.dim()), 1) for part in parts]
+        # If the first dimension keeps changing, it is a length or a graph's nodes, and not the rows.
+        is_fixed = len(self._sizes.union(rows[:-1])) <= 1
+        self._sizes = self._sizes.union(rows)
+        return rows if is_fixed else [1] * len(parts)
 
-    def _checksum(self, parts: list[Any]) -> object:
-        listed = [batches.Microbatch(part, 1.0) for part in parts]
-        return batch_checksum(listed, on_host=True, on_device=True)
+    def _require_same(self, parts: list[Any]) -> None:
+        self._sizes = frozenset()
+        same_data.require_equal(self.mesh.control, same_data.checksum(parts))
 
 
 def dealt(
@@ -191,6 +219,7 @@ def dealt(
     size, drop_last = getattr(order, "batch_size", None), getattr(order, "drop_last", False)
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
     dealer = DealtIndices(order, mesh, size, drop_last)
+    dealer.unchecked = loader
     return build(loader.dataset, batch_sampler=dealer, **options)
 
 

@@ -20,8 +20,8 @@ from shardweave import _torch
 from shardweave.capture import batches
 from shardweave.eager.dropin import no_sync
 from shardweave.errors import UsageError
-from shardweave.integrations import dealing, gathering
-from shardweave.integrations.accelerate.loaders import Loader, Reading
+from shardweave.integrations import batch_norms, dealing, gathering
+from shardweave.integrations.accelerate.loaders import Loader
 from shardweave.integrations.dealing import Deal, Dealer
 from shardweave.mesh import init, launch
 from shardweave.mesh.parallel_mesh import ParallelMesh
@@ -35,14 +35,15 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._refuse_other_parallelism()
         self._refuse_other_dealing()
-        self.device_mesh = init(**{"device": self.device, **mesh_options})
+        timeout = getattr(self.init_handler, "timeout", None)
+        defaults = {"device": self.device, "timeout": timeout and timeout.total_seconds()}
+        self.device_mesh = init(**{**defaults, **mesh_options})
         self.mesh = ParallelMesh.of(self.device_mesh)
         if self.mesh.device.type != self.device.type:
             raise UsageError(
                 f"shardweave's device is {self.mesh.device}, but the framework's is {self.device}. "
                 "Leave shardweave's out."
             )
-        self.reading = Reading()
         # For each parameter that sharding has replaced, its shard, or None on another stage.
         self._shards: Any = WeakIdKeyDictionary()
 
@@ -63,7 +64,8 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self.num_processes != launch.world_size():
             raise UsageError(
                 f"There are {launch.world_size()} ranks, but Accelerate was set up for "
-                f"{self.num_processes}. On CPUs, pass cpu=True to the first Accelerator."
+                f"{self.num_processes}. On CPUs, pass cpu=True to any PartialState or Accelerator "
+                "that you make before this one."
             )
 
     def _refuse_other_dealing(self) -> None:
@@ -81,6 +83,10 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     @contextlib.contextmanager
     def sharding(self, model: nn.Module) -> Iterator[None]:
         """Shard `model` in here, so that optimizers that were built before can follow."""
+        if self.mesh.data.size > 1:
+            batch_norms.warn_of(
+                model, "convert the model with SyncBatchNorm.convert_sync_batchnorm"
+            )
         # Weakly, so that each unsharded parameter is freed as soon as it has been replaced.
         names = WeakIdKeyDictionary({each: name for name, each in model.named_parameters()})
         yield
@@ -125,9 +131,7 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         if dealing.dealer_of(data_loader) is None:
             is_placed = self.device_placement if device_placement is None else device_placement
             device = self.device if is_placed else None
-            build = functools.partial(
-                Loader, self.reading, device=device, _non_blocking=self.non_blocking
-            )
+            build = functools.partial(Loader, self, device=device, _non_blocking=self.non_blocking)
             data_loader = dealing.dealt(data_loader, self.mesh, build)
             self._seed_by_epoch(dealing.dealer_of(data_loader))
         if data_loader not in self._dataloaders:
@@ -150,6 +154,13 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
                 data_seed=seed,
             )
 
+    def note_batch(self, dealer: Dealer, deal: Deal, is_first: bool) -> None:
+        for model in self._models if is_first else ():
+            batch_norms.take_first_ranks_statistics(model, self.mesh)
+
+    def note_end(self, dealer: Dealer) -> None:
+        """A pass over a prepared loader has ended, or has been left."""
+
     def deal(self) -> Deal:
         """That of the batch that was drawn last."""
         dealer = self._dealer_at_end()
@@ -162,6 +173,10 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         return dealing.dealer_of(state.active_dataloader) if state.end_of_dataloader else None
 
     # Gathering
+
+    def wait_for_everyone(self) -> None:
+        """Unlike torch's barrier, it says what the other ranks are doing if they do not come."""
+        self.mesh.require_sound("calling wait_for_everyone")
 
     def gather(self, tensor: Any) -> Any:
         """As Accelerate's, but the ranks' numbers of rows may differ."""

@@ -4,14 +4,19 @@ A rank with a filler must run the user's hooks, as they contain collectives. Tho
 results in torchmetrics, in lists and in running totals.
 """
 
+import copy
 import functools
 from contextlib import ExitStack
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric
+
+_PLAIN = (Number, np.ndarray, Tensor, str, list, type(None))
 
 
 def remember_metrics(owners: list[object], undo: ExitStack) -> None:
@@ -60,9 +65,18 @@ def _remember_entries(
         elif isinstance(value, dict):
             _remember_entries(value, list(value), with_totals, undo)
             undo.callback(_clear_new_lists, value, set(value))
-        elif with_totals and type(value) in (int, float, Tensor):
-            kept = value.clone() if isinstance(value, Tensor) else value
-            undo.callback(table.__setitem__, key, kept)
+        elif with_totals and type(value) is Tensor:
+            undo.callback(table.__setitem__, key, value.clone())
+        elif with_totals and isinstance(value, Number | np.ndarray):
+            undo.callback(table.__setitem__, key, copy.copy(value))
+        elif _is_meter(value):
+            _remember_entries(vars(value), list(vars(value)), with_totals, undo)
+
+
+def _is_meter(value: object) -> bool:
+    """Whether it is an object that holds nothing but numbers, as a running average does."""
+    held = () if callable(value) else getattr(value, "__dict__", {}).values()
+    return bool(held) and all(isinstance(each, _PLAIN) for each in held)
 
 
 def _clear_new_lists(table: dict[Any, Any], known: set[Any]) -> None:

@@ -1,7 +1,6 @@
 """The settings of a Lightning run that cannot give the result of one process."""
 
 import inspect
-import warnings
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer, plugins
@@ -9,7 +8,8 @@ from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 
-from shardweave.errors import ShardweaveWarning, UsageError, listing
+from shardweave.errors import UsageError
+from shardweave.integrations import batch_norms
 from shardweave.integrations.dealing import dealer_of
 from shardweave.integrations.lightning.loaders import OWN_SPLIT
 from shardweave.integrations.lightning.rounds import UNEVEN_TOGETHER
@@ -18,7 +18,6 @@ _FOREIGN_PRECISIONS = (
     *(plugins.BitsandbytesPrecision, plugins.DeepSpeedPrecision),
     *(plugins.FSDPPrecision, plugins.TransformerEnginePrecision),
 )
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -39,6 +38,11 @@ def check_trainer(trainer: Any) -> None:
         raise UsageError(
             "BatchSizeFinder lets single ranks run out of memory, which stops all. Set the batch "
             "size yourself."
+        )
+    if any(getattr(each, "save_on_exception", False) for each in trainer.checkpoint_callbacks):
+        raise UsageError(
+            "save_on_exception=True needs every rank's shards, but an exception may reach only one. "
+            "Save with every_n_train_steps instead."
         )
     if trainer.strategy._layer_sync and trainer.strategy.root_device.type == "cpu":
         raise UsageError("sync_batchnorm=True needs GPUs. Leave it out.")
@@ -63,14 +67,8 @@ def check_module(module: LightningModule) -> None:
                 f"The hyperparameter {name!r} is a part of the model, which cannot be pickled once "
                 f"it is sharded. Call save_hyperparameters(ignore=[{name!r}])."
             )
-    norms = batch_norms(module)
-    if norms and trainer.world_size > 1:
-        warnings.warn(
-            f"BatchNorm ({listing(norms)}) normalises each rank's rows by themselves, unlike one "
-            "process. On GPUs, pass Trainer(sync_batchnorm=True).",
-            ShardweaveWarning,
-            stacklevel=1,
-        )
+    if trainer.world_size > 1:
+        batch_norms.warn_of(module, "pass Trainer(sync_batchnorm=True)")
 
 
 def check_training_data(trainer: Trainer) -> None:
@@ -88,8 +86,3 @@ def check_training_data(trainer: Trainer) -> None:
             "The last batches do not divide evenly among the ranks, and SyncBatchNorm would count "
             "the rows that fill them up. Give the training loader drop_last=True."
         )
-
-
-def batch_norms(model: nn.Module) -> list[str]:
-    """The names of those that take statistics from one rank's rows."""
-    return [n for n, m in model.named_modules() if isinstance(m, _BATCH_NORMS) and m.training]

@@ -1,6 +1,7 @@
 """What Lightning's checkpoints lack for an exact resumption: random state, and the place in the data."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict, TypeGuard
 
@@ -11,6 +12,7 @@ from torch.utils import data
 
 from shardweave.checkpoint import values
 from shardweave.checkpoint.randomness import RandomState, random_state, restore_random_state
+from shardweave.errors import ShardweaveWarning
 from shardweave.integrations.dealing import dealer_of
 from shardweave.mesh.parallel_mesh import ParallelMesh
 
@@ -117,6 +119,13 @@ class Resumption:
         is_at_end = rounds > 0 and loop.epoch_loop.restarted_on_last
         if random is None or not loop.restarting or not (is_within or is_at_end):
             return False
+        if is_within and rounds % trainer.accumulate_grad_batches:
+            warnings.warn(
+                "The checkpoint was saved while gradients were being accumulated, and Lightning does "
+                "not save those. Make val_check_interval a multiple of accumulate_grad_batches.",
+                ShardweaveWarning,
+                stacklevel=1,
+            )
         assert loop._combined_loader is not None and loop._data_fetcher is not None
         is_repeatable = len(restored) == len(loop._combined_loader.flattened)
         if is_within and is_repeatable:

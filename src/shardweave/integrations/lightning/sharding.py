@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardweave.api import shard
 from shardweave.errors import UsageError, listing
-from shardweave.integrations.lightning.refusals import batch_norms
+from shardweave.integrations import batch_norms
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.state.sharding import shardings_in
 
@@ -49,7 +49,7 @@ def shard_once(module: nn.Module, device_mesh: DeviceMesh, options: dict[str, An
 def sync_batch_norms(module: nn.Module, converter: LayerSync) -> None:
     if not shardings_in(module):
         converter.apply(module)
-    elif batch_norms(module):
+    elif batch_norms.names_in(module):
         raise UsageError(
             "sync_batchnorm=True comes too late, as the model is sharded already. Call "
             "torch.nn.SyncBatchNorm.convert_sync_batchnorm on it before its first run."

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from shardweave.eager import modules, randomness
 from shardweave.eager.dropin import no_sync
 from shardweave.errors import UsageError
-from shardweave.integrations import settings
+from shardweave.integrations import batch_norms, settings
 from shardweave.integrations.dealing import dealer_of
 from shardweave.integrations.lightning import (
     checkpoints,
@@ -131,6 +131,7 @@ class Strategy(ConnectedStrategy):
             patches.silence(self._undo, "You're resuming from a checkpoint that ended before")
 
     def on_validation_start(self) -> None:
+        batch_norms.take_first_ranks_statistics(self._module, self._mesh)
         self._rounds.begin_pass()
 
     on_test_start = on_predict_start = on_validation_start

@@ -128,7 +128,9 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, *args: Any) -> Any:
         self._shard_model(train_dataloader)
         with self.mesh.control.together("starting to train"):
-            if self.accelerator.scaler and not any(p.requires_grad for p in self.model.parameters()):
+            if self.accelerator.scaler and not any(
+                p.requires_grad for p in self.model.parameters()
+            ):
                 raise UsageError(
                     "fp16 looks for overflows in every stage's gradients, but one stage trains "
                     "nothing. Use bf16, or pipeline=1."
