@@ -1,6 +1,9 @@
 """shardweave's Trainer on ranks, beside transformers' own in one process with their whole batch."""
 
 import functools
+import random
+import warnings
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -67,6 +70,9 @@ class OwnMean(transformers.Trainer):
 
     temperature = None
 
+    def loss_weight(self, inputs):
+        return super().loss_weight(inputs)
+
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         labels = inputs.pop("labels")
         logits = model(**inputs).logits / self.temperature
@@ -88,24 +94,34 @@ class Halving(OwnMean):
         return loss
 
 
+class RowMean(OwnMean):
+    def loss_weight(self, inputs):
+        return None
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(inputs["input_ids"]).logits.square().mean() / self.temperature
+
+
 class Cooling(transformers.TrainerCallback):
     def __init__(self, trainer):
         self.trainer = trainer
 
     def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.is_world_process_zero and state.global_step == 3
         if state.global_step == 2:
             self.trainer.temperature = 0.5
 
 
 def subclass_run(layout, folder, cls):
-    trainer = trainer_of(cls, layout, folder, model=llama(), train_dataset=rows(21))
+    arguments = {"num_train_epochs": 2}
+    trainer = trainer_of(cls, layout, folder, arguments, model=llama(), train_dataset=rows(21))
     trainer.temperature = 2.0
     trainer.add_callback(Cooling(trainer))
     trainer.train()
     return outcome(trainer)
 
 
-@pytest.mark.parametrize("cls", [OwnMean, OwnBackward, Halving])
+@pytest.mark.parametrize("cls", [OwnMean, OwnBackward, Halving, RowMean])
 def test_a_subclass_gets_the_mean_over_all_ranks_tokens_and_its_current_attributes(cls, tmp_path):
     expected = subclass_run(None, tmp_path, cls)
     same(on(2, subclass_run, layout=SHARDED, folder=tmp_path, cls=cls), expected)
@@ -138,6 +154,64 @@ def test_a_classifier_with_a_stream_and_an_optimizer_from_before_sharding(layout
     same(on(2, classifier_run, layout=layout, folder=tmp_path), classifier_run(None, tmp_path))
 
 
+class Shuffling(Once):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(random.sample(self.rows, len(self.rows)))
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = llama()
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.inner(input_ids, labels=labels).loss}
+
+
+def wrapper_run(layout, folder):
+    parts = {"model": Wrapper(), "train_dataset": Shuffling(rows(8))}
+    trainer = stock(layout, folder, {"max_steps": 3}, **parts)
+    with pytest.warns(sw.ShardweaveWarning, match="loss_weight") if layout else nullcontext():
+        trainer.train()
+    return outcome(trainer)
+
+
+def test_a_wrapped_causal_model_on_a_stream_that_shuffles_each_epoch(tmp_path):
+    same(on(2, wrapper_run, layout=SHARDED, folder=tmp_path), wrapper_run(None, tmp_path))
+
+
+def speech_run(layout, folder, reduction):
+    torch.manual_seed(0)
+    kinds = ("hidden", "activation", "attention", "final")
+    config = transformers.Wav2Vec2Config(
+        **SIZES | {"num_hidden_layers": 1} | {f"{kind}_dropout": 0.0 for kind in kinds},
+        conv_dim=[4],
+        conv_stride=[2],
+        conv_kernel=[2],
+        layerdrop=0.0,
+        num_conv_pos_embeddings=2,
+        num_conv_pos_embedding_groups=1,
+        apply_spec_augment=False,
+        ctc_loss_reduction=reduction,
+    )
+    data = [{"input_values": torch.randn(40), "labels": row["labels"]} for row in rows(7)]
+    model = transformers.Wav2Vec2ForCTC(config)
+    trainer = stock(layout, folder, {"learning_rate": 1e-3}, model=model, train_dataset=data)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The step cannot be captured")
+        trainer.train()
+    return outcome(trainer, loss=trainer.evaluate(data)["eval_loss"])
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_ctc_is_no_mean_over_labels(reduction, tmp_path):
+    case = {"folder": tmp_path, "reduction": reduction}
+    same(on(2, speech_run, layout=SHARDED, **case), speech_run(None, **case))
+
+
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.01, "adam_epsilon": 1e-3}
 SAVING = ADAM | {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 3}
 
@@ -150,7 +224,15 @@ def saving_run(layout, folder, resume=None, dropout=0.0, **arguments):
 
 
 def test_resuming_with_dropout_is_exact(tmp_path):
-    run = functools.partial(on, 2, saving_run, layout=SHARDED, folder=tmp_path, dropout=0.3)
+    run = functools.partial(
+        on,
+        2,
+        saving_run,
+        layout=SHARDED,
+        folder=tmp_path,
+        dropout=0.3,
+        train_sampling_strategy="group_by_length",
+    )
     straight, _ = run(save_steps=1, save_total_limit=3)
     assert sorted(each.name for each in tmp_path.iterdir()) == [
         f"checkpoint-{n}" for n in (2, 3, 4)
@@ -304,5 +386,9 @@ def test_refusals(tmp_path):
         trainer.train()
     with pytest.raises(sw.ShardweaveError, match="no complete checkpoint"):
         stock(SHARDED, tmp_path, model=llama(), train_dataset=rows(4)).train(str(tmp_path))
+    trainer = stock(SHARDED, tmp_path, model=llama(), train_dataset=rows(4))
+    trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(rows(4), 2)
+    with pytest.raises(sw.ShardweaveError, match="every rank the same batches"):
+        trainer.train()
     with pytest.raises(sw.ShardweaveError, match="one stage trains nothing"):
         adapter_run(PIPELINED, tmp_path, prompts=True, fp16=True)

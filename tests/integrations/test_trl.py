@@ -118,7 +118,9 @@ def test_grpos_ranks_generate_to_different_lengths(tmp_path):
 
 
 @on_ranks(2)
-def test_dpo_refuses_a_pipeline(tmp_path):
+def test_what_dpo_refuses(tmp_path):
     sw.init(device="cpu")
     with pytest.raises(sw.ShardweaveError, match=r"pipeline needs a captured step.*DPOTrainer"):
         dpo_run(PIPELINED, tmp_path, adapted=True)
+    with pytest.raises(sw.ShardweaveError, match="needs a dataset that is in files"):
+        dpo_run(SHARDED, tmp_path, adapted=True, precompute_ref_log_probs=True)

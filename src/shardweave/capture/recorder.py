@@ -204,7 +204,10 @@ class Recorder(_torch.TorchDispatchMode):
     def _refuse_trainable(self, tensor: Tensor) -> None:
         is_ours = id(tensor) in self._unstored or optimizers.is_retired(tensor)
         if isinstance(tensor, nn.Parameter) and not is_ours:  # Its model may yet be sharded.
-            raise CaptureError("it trains a parameter that is not in the model")
+            raise CaptureError(
+                "it uses a parameter that is not in the model, and requires a gradient (freeze it "
+                "with requires_grad_(False) if it is not trained)"
+            )
         raise UsageError(
             f"{user_line(traceback.extract_stack())} uses a tensor that requires a gradient "
             "but is not read from the model. Make it a parameter of the model, or detach it."

@@ -185,6 +185,10 @@ class DealtStream(Dealer, IterableDataset[Any]):
         self._peeked = itertools.chain(first, remaining)
         return first[0] if first else None
 
+    def repeat_order(self, state_at_start: Tensor) -> None:
+        super().repeat_order(state_at_start)
+        self._peeked = None
+
     def set_epoch(self, epoch: int) -> None:
         for part in (self.source.dataset, self.source.sampler):
             if hasattr(part, "set_epoch"):

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,14 +13,34 @@ from accelerate.utils import TorchDynamoPlugin
 from torch import Tensor, nn
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from shardweave.errors import UsageError
-from shardweave.integrations import dealing
+from shardweave.capture.authorship import package_of
+from shardweave.errors import ShardweaveWarning, UsageError
+from shardweave.integrations import dealing, same_data
+from shardweave.integrations.dealing import Deal
 from shardweave.integrations.settings import Settings
-from shardweave.integrations.transformers import refusals
+from shardweave.integrations.transformers import refusals, weighting
 from shardweave.integrations.transformers.accelerator import TrainerAccelerator
+from shardweave.integrations.transformers.weighting import Count, Reduction, Share
 from shardweave.mesh import launch
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.runtime.step import Step
+
+_REQUESTS = (
+    "should_log",
+    "should_evaluate",
+    "should_save",
+    "should_epoch_stop",
+    "should_training_stop",
+)
+
+
+def _is_librarys(method: object) -> bool:
+    return package_of(getattr(method, "__module__", None)) in (
+        "shardweave",
+        "transformers",
+        "trl",
+        "peft",
+    )
 
 
 class BaseTrainer(transformers.Trainer):
@@ -29,6 +51,7 @@ class BaseTrainer(transformers.Trainer):
     step: Step | None = None  # Once the model is sharded, unless it runs on `shard`.
     mesh: ParallelMesh
     _settings: Settings
+    _reduction: Reduction  # Once the model is sharded.
     _is_planned: ClassVar[bool] = True  # False for a class whose loss can only run eagerly.
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -89,7 +112,65 @@ class BaseTrainer(transformers.Trainer):
         loader = dealer.source if isinstance(dealer, dealing.DealtStream) else dataloader
         return super().num_examples(loader)
 
+    def _require_split(self, inputs: object) -> None:
+        """For a loader that is not dealt. `inputs` is its first batch."""
+        checksums = self.mesh.control.share("comparing batches", same_data.checksum(inputs))
+        if self.mesh.data.size > 1 and len(set(checksums)) == 1:
+            raise UsageError(
+                f"A data loader of {type(self).__name__} gives every rank the same batches. Return "
+                "self.accelerator.prepare(loader), which deals them to the ranks."
+            )
+
+    # Weights
+
+    def loss_weight(self, inputs: Any) -> Count:
+        """How many items the loss of a batch is a mean over, or None for its rows.
+
+        Override it if that is not the number of scored labels.
+        """
+        return weighting.scored(inputs, self._reduction)
+
+    def _shares(self, drawn: Sequence[Any], deals: Sequence[Deal]) -> list[Share]:
+        is_sum = self._reduction is Reduction.SUM
+        return weighting.shares(list(map(self.loss_weight, drawn)), deals, self.mesh, is_sum)
+
+    def _warn_if_weights_are_a_guess(self, deal: Deal, share: Share) -> None:
+        """Of a user's loss, nothing says whether it is a mean over labels or over rows."""
+        is_own = not _is_librarys(self.compute_loss) or not _is_librarys(type(self.model).forward)
+        if is_own and _is_librarys(self.loss_weight) and self.compute_loss_func is None:
+            by_rows = deal.fractions[deal.rank]
+            if not math.isclose(share.of_round, by_rows):
+                warnings.warn(
+                    "The ranks' batches have different numbers of labels, and your loss is taken "
+                    "for a mean over those. To confirm that, or to say what else it is a mean over, "
+                    "override the Trainer's loss_weight(inputs).",
+                    ShardweaveWarning,
+                    stacklevel=1,
+                )
+
+    # Callbacks
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        has_callbacks_to_run = any(self._agree_on_control())
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if has_callbacks_to_run:
+            self._agree_on_control()
+
+    def _agree_on_control(self) -> list[bool]:
+        """What a callback asks for on one rank happens on all. A rank that has died is named here."""
+        own = [bool(getattr(self.control, name)) for name in _REQUESTS]
+        asked: list[bool] = self.mesh.control.fold(
+            "ending a step of the Trainer", own, lambda *both: list(map(any, zip(*both)))
+        )
+        for name, is_asked in zip(_REQUESTS, asked):
+            setattr(self.control, name, is_asked)
+        return asked
+
     # Around a subclass's steps
+
+    def _defers(self) -> bool:
+        """A `training_step` of the user's may expect each call to leave its gradients."""
+        return _is_librarys(self.training_step)
 
     def _pass_on(self, reports: Tensor | None, counts: list[int]) -> None:
         """`counts` are the numbers of micro-batches in each round."""

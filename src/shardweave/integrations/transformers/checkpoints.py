@@ -15,6 +15,7 @@ from shardweave.checkpoint.randomness import RandomState, random_state, restore_
 from shardweave.checkpoint.saving import save_without
 from shardweave.errors import CheckpointError, ShardweaveWarning
 from shardweave.integrations.accelerate.base import plain_optimizer
+from shardweave.integrations.dealing import dealer_of
 from shardweave.integrations.transformers.base import BaseTrainer
 from shardweave.state import state_dicts
 from shardweave.state.adoption import current_shardings
@@ -27,12 +28,14 @@ _LOADING = "loading a checkpoint"
 class _Extra(TypedDict):
     layout: dict[str, int]
     rows_per_step: int
+    order: torch.Tensor | None  # The random state from which this epoch's order was drawn.
 
 
 class Checkpointing(BaseTrainer):
     """The part of shardweave's Trainer that saves and loads. Every method is for all ranks."""
 
     _resumed_random_state: RandomState | None = None
+    _resumed_order: torch.Tensor | None = None
 
     # Saving
 
@@ -44,7 +47,9 @@ class Checkpointing(BaseTrainer):
             super()._save(output_dir, state if state_dict is None else state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        dealer = dealer_of(self.callback_handler.train_dataloader)
         extra = _Extra(
+            order=None if dealer is None else dealer.state_at_start,
             layout=self.mesh.layout.sizes(),
             rows_per_step=self.get_total_train_batch_size(self.args),
         )
@@ -78,7 +83,7 @@ class Checkpointing(BaseTrainer):
             )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        self._resumed_random_state = None
+        self._resumed_random_state = self._resumed_order = None
         if checkpoint is None:
             return
         if _has_shards(checkpoint):
@@ -103,7 +108,7 @@ class Checkpointing(BaseTrainer):
         if extra["layout"] != self.mesh.layout.sizes():  # The stages of a pipeline must draw alike.
             own = values.encode(state, "the random state")
             state = values.decode(self.mesh.control.fold(_LOADING, own, lambda first, _: first))
-        self._resumed_random_state = state
+        self._resumed_random_state, self._resumed_order = state, extra["order"]
         before, now = extra["rows_per_step"], self.get_total_train_batch_size(self.args)
         if before != now:
             warnings.warn(
@@ -113,6 +118,13 @@ class Checkpointing(BaseTrainer):
                 ShardweaveWarning,
                 stacklevel=1,
             )
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """A sampler such as `group_by_length` would otherwise draw another order for the rest."""
+        dealer = dealer_of(dataloader)
+        if dealer is not None and self._resumed_order is not None:
+            dealer.repeat_order(self._resumed_order)
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._resumed_random_state is None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardweave.capture import batches
 from shardweave.eager.dropin import unsharded
-from shardweave.integrations.transformers import weighting
+from shardweave.integrations import dealing
 from shardweave.integrations.transformers.base import BaseTrainer
 from shardweave.integrations.transformers.weighting import Share
 
@@ -19,10 +19,16 @@ class Evaluating(BaseTrainer):
     """It runs eagerly, which needs no compiling, unless the model runs only through its `Step`."""
 
     _is_loss_next = False  # Among what the loop gathers.
+    _is_unchecked = False  # Whether a loader of the user's has yet to show that it splits the data.
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._shard_model(other_loader=dataloader)
+        self._is_unchecked = dealing.dealer_of(dataloader) is None
+        state = self.accelerator.gradient_state
         with contextlib.ExitStack() as stack:
+            # The last round of the training data must not be taken for one of this loader's.
+            stack.callback(setattr, state, "dataloader_references", state.dataloader_references)
+            state.dataloader_references = [None]
             stack.enter_context(self._around("prediction_step", self._weighted_prediction_step))
             if self.gather_function == self.accelerator.gather:
                 self.gather_function = self._gather_untrimmed
@@ -46,8 +52,10 @@ class Evaluating(BaseTrainer):
         **kwargs: Any,
     ) -> tuple[Any, Any, Any]:
         """Its loss is that of the whole round."""
-        count = weighting.scored(inputs, self._loss_shifts_labels)
-        (share,) = weighting.shares([count], [self.accelerator.deal()], self.mesh)
+        if self._is_unchecked:
+            self._is_unchecked = False
+            self._require_split(inputs)
+        (share,) = self._shares([inputs], [self.accelerator.deal()])
 
         def predicted(model: nn.Module, batch: tuple[Any, Share]) -> Any:
             compute = functools.partial(

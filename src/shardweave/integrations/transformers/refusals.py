@@ -74,3 +74,13 @@ def refuse_unfit(args: Any, model: Any) -> None:
     for name, (is_set, remedy) in refusals.items():
         if is_set:
             raise UsageError(f"{name} cannot be used with shardweave. {remedy}")
+
+
+def refuse_unshared_cache(args: Any, dataset: object) -> None:
+    """TRL's first rank writes those numbers beside the dataset, and the others read them there."""
+    precomputes = getattr(args, "precompute_ref_log_probs", False) and args.world_size > 1
+    if precomputes and not getattr(dataset, "cache_files", True):
+        raise UsageError(
+            "On several ranks, precompute_ref_log_probs needs a dataset that is in files. Load it "
+            "with load_dataset or load_from_disk."
+        )

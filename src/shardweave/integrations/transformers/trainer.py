@@ -18,7 +18,7 @@ from shardweave.checkpoint.randomness import random_state, restore_random_state
 from shardweave.errors import ShardweaveWarning, UsageError
 from shardweave.integrations import dealing, settings
 from shardweave.integrations.dealing import Deal
-from shardweave.integrations.transformers import weighting
+from shardweave.integrations.transformers import refusals, weighting
 from shardweave.integrations.transformers.checkpoints import Checkpointing
 from shardweave.integrations.transformers.evaluation import Evaluating
 from shardweave.integrations.transformers.weighting import Share
@@ -64,6 +64,7 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
         self._to_come: list[tuple[Deal, Share]] = []  # For the batches of this step.
         self._queued: list[list[_Microbatch]] = []  # For those that wait for its last.
         super().__init__(*args, **kwargs)
+        refusals.refuse_unshared_cache(self.args, self.train_dataset)
 
     # Starting
 
@@ -72,10 +73,12 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
             return
         if shardings_in(self.model):
             raise UsageError(
-                "The model is sharded already, but the Trainer shards it itself. Build a new model "
-                "for each Trainer, and pass the settings as shardweave={...}."
+                "The model is sharded already, but the Trainer shards it itself. Pass it an unsharded "
+                "one, with the settings in shardweave={...}. To go on from another Trainer, call its "
+                "save_model() and load that."
             )
         options, self.step = self._settings.model, None
+        self._reduction = weighting.reduction_of(self.model)
         trains = training_loader is not None or self.train_dataset is not None
         with self.accelerator.sharding(self.model):
             if not self._is_planned or not (trains or self._is_split):
@@ -86,7 +89,12 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
         self._sharded = self.model
 
     def _parallelized(self, loader: Any, trains: bool) -> Step:
-        inputs = _first_batch(self.get_train_dataloader() if loader is None else loader)
+        state, is_borrowed = random_state(), loader is None
+        loader = self.get_train_dataloader() if is_borrowed else loader
+        inputs = _first_batch(loader)
+        # Only a stream goes on from that batch. Any other loader will draw it again.
+        if is_borrowed or not isinstance(dealing.dealer_of(loader), dealing.DealtStream):
+            restore_random_state(state)
         example = self._example(self._prepare_inputs(inputs), trains)
         options: dict[str, Any] = self._settings.model | {"microbatches": len(example)}
         if self.args.torch_compile:
@@ -101,7 +109,7 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
 
     def _example(self, inputs: Any, trains: bool) -> batches.Parts:
         one = torch.ones((), device=self.mesh.device)
-        share = Share(one.double(), one.bool())
+        share = Share(one.double(), one.bool(), self._reduction is weighting.Reduction.SUM)
         if not trains:
             return batches.Parts([_Microbatch(inputs, share, None, None)])
         self.current_gradient_accumulation_steps = self.args.gradient_accumulation_steps
@@ -117,11 +125,6 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
                 stacklevel=1,
             )
         return example
-
-    def _defers(self) -> bool:
-        """A `training_step` of the user's may expect each call to leave its gradients."""
-        home = getattr(self.training_step, "__module__", "")
-        return home.startswith(("shardweave.", "trl."))
 
     # Training
 
@@ -148,8 +151,11 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
         for inputs in itertools.islice(epoch_iterator, num_batches):
             drawn.append(inputs)
             deals.append(self.accelerator.deal())
-        counts = [weighting.scored(inputs, self._loss_shifts_labels) for inputs in drawn]
-        self._to_come = list(zip(deals, weighting.shares(counts, deals, self.mesh)))
+        self._to_come = list(zip(deals, self._shares(drawn, deals)))
+        if drawn and (self.state.global_step + 1).bit_count() == 1:  # These wait for the device.
+            self._warn_if_weights_are_a_guess(*self._to_come[0])
+            if dealing.dealer_of(self.callback_handler.train_dataloader) is None:
+                self._require_split(drawn[0])
         self._batches_drawn, self._queued = len(drawn), []
         counted = [
             weighting.without_labels(inputs) if deal.is_filler else inputs
@@ -211,7 +217,7 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
         count = self._settings.model.get("microbatches", 1)
         return [
             _Microbatch(part, share.times(fraction), weighting.portion(items, fraction), scale)
-            for part, fraction in weighting.split(inputs, count, self._loss_shifts_labels)
+            for part, fraction in weighting.split(inputs, count, self.loss_weight)
         ]
 
     def _loss_scale(self) -> Tensor:
@@ -259,10 +265,8 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
 
 
 def _first_batch(loader: Any) -> Any:
-    """Looking at it changes neither the order of the data nor the random generators."""
-    dealer, state = dealing.dealer_of(loader), random_state()
+    dealer = dealing.dealer_of(loader)
     batch = next(iter(loader), None) if dealer is None else dealer.peek(loader)
-    restore_random_state(state)
     if batch is None:
         raise UsageError("The data has no batch. Use more data, or leave out dataloader_drop_last.")
     return batch

@@ -6,18 +6,24 @@ and one that ignores it and takes its own mean becomes a part of the round's mea
 the argument and ignore it, and nothing tells them apart.
 """
 
-from collections.abc import Mapping, Sequence
+import enum
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
 
 from shardweave.capture import batches
 from shardweave.integrations.dealing import Deal
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state import conversions
 
 IGNORED = -100  # The label of what is not scored.
 _LABELS = ("shift_labels", "labels")
+
+Count = Tensor | float | None  # What a loss is a mean over. None: the rows.
 
 
 class Share(NamedTuple):
@@ -25,6 +31,7 @@ class Share(NamedTuple):
 
     of_round: Tensor
     is_counted: Tensor  # False for a filler.
+    is_sum: bool = False  # Whether the loss is a sum, and so needs no factor.
 
     def items(self, num_items_in_batch: Tensor | int | None) -> Tensor | None:
         return portion(num_items_in_batch, self.of_round)
@@ -34,7 +41,30 @@ class Share(NamedTuple):
 
     def of(self, loss: Tensor) -> Tensor:
         """The mean of no labels is NaN, but it counts for nothing."""
-        return torch.where(self.of_round > 0, loss, 0) * self.of_round.to(loss.dtype)
+        counted = torch.where(self.of_round > 0, loss, 0)
+        return counted if self.is_sum else counted * self.of_round.to(loss.dtype)
+
+
+class Reduction(enum.Enum):
+    """How a model makes one loss of a batch."""
+
+    LABELS = enum.auto()  # The mean over its scored labels.
+    NEXT_LABELS = enum.auto()  # The same, but no position predicts a row's first label.
+    ROWS = enum.auto()
+    SUM = enum.auto()
+
+
+def reduction_of(model: nn.Module) -> Reduction:
+    """That of the transformers model which it is or wraps."""
+    found: list[Any] = [each.module for each in conversions.outermost_models(model)]
+    if len(found) != 1:
+        return Reduction.LABELS
+    (inner,) = found
+    if any(base.__name__ in MODEL_FOR_CTC_MAPPING_NAMES.values() for base in type(inner).__mro__):
+        return Reduction.SUM if inner.config.ctc_loss_reduction == "sum" else Reduction.ROWS
+    is_causal = LOSS_MAPPING.get(getattr(inner, "loss_type", "")) is ForCausalLMLoss
+    shifts = is_causal and not getattr(inner.config, "is_encoder_decoder", False)
+    return Reduction.NEXT_LABELS if shifts else Reduction.LABELS
 
 
 def portion(items: Tensor | int | None, fraction: Tensor) -> Tensor | None:
@@ -42,8 +72,11 @@ def portion(items: Tensor | int | None, fraction: Tensor) -> Tensor | None:
     return None if items is None else (items * torch.where(fraction > 0, fraction, 1)).float()
 
 
-def scored(inputs: object, shifts_labels: bool) -> Tensor | None:
-    """How many labels of a batch the loss covers, if it has a tensor of them."""
+def scored(inputs: object, reduction: Reduction) -> Tensor | None:
+    """How many labels of a batch the loss is a mean over, or None if it goes by rows."""
+    if reduction in (Reduction.ROWS, Reduction.SUM):
+        return None
+    shifts_labels = reduction is Reduction.NEXT_LABELS
     for name in _LABELS:
         if isinstance(inputs, Mapping) and isinstance(labels := inputs.get(name), Tensor):
             is_shifted = shifts_labels and name == "labels" and labels.dim() > 1
@@ -60,7 +93,7 @@ def without_labels(inputs: Any) -> Any:
 
 
 def shares(
-    counts: Sequence[Tensor | None], deals: Sequence[Deal], mesh: ParallelMesh
+    counts: Sequence[Count], deals: Sequence[Deal], mesh: ParallelMesh, is_sum: bool
 ) -> list[Share]:
     """For this rank's batch in each of some rounds. Without scored labels, rows count instead."""
     own = torch.zeros(len(counts), dtype=torch.float64, device=mesh.device)
@@ -72,18 +105,18 @@ def shares(
         Share(
             torch.where(total > 0, count / total, deal.weight / mesh.data.size),
             torch.full((), not deal.is_filler, device=mesh.device),
+            is_sum,
         )
         for count, total, deal in zip(own, totals, deals)
     ]
 
 
-def split(inputs: Any, count: int, shifts_labels: bool) -> list[tuple[Any, Tensor]]:
-    """Up to `count` micro-batches of a batch, each with its fraction of the batch's share."""
-    whole = scored(inputs, shifts_labels) if count > 1 else None
-    parts = []
-    for part, of_rows in batches.split(inputs, count):
-        fraction = torch.tensor(of_rows, dtype=torch.float64)
-        if whole is not None and (own := scored(part, shifts_labels)) is not None:
-            fraction = torch.where(whole > 0, own.double() / whole, of_rows)
-        parts.append((part, fraction))
-    return parts
+def split(inputs: Any, parts: int, count_of: Callable[[Any], Count]) -> list[tuple[Any, Tensor]]:
+    """Up to that many micro-batches of a batch, each with its fraction of the batch's share."""
+    microbatches = batches.split(inputs, parts)
+    fractions = torch.tensor([each.share for each in microbatches], dtype=torch.float64)
+    counts = [count_of(each.data) for each in microbatches] if parts > 1 else [None]
+    if all(count is not None for count in counts):
+        own = torch.stack([torch.as_tensor(count).double() for count in counts])
+        fractions = torch.where(own.sum() > 0, own / own.sum(), fractions.to(own.device))
+    return [(each.data, fraction) for each, fraction in zip(microbatches, fractions)]
