@@ -162,6 +162,19 @@ def test_rows_are_gathered_once_after_the_loop_too():
     assert [accelerator.deal().rows for _ in ready_made][-1] == (2, 1)
 
 
+@on_ranks(2)
+def test_an_uneven_evaluation_does_not_weigh_on_a_batch_of_the_users_own():
+    sw.init(device="cpu")
+    accelerator, model, batch = accelerator_of({}), Language(1), tokens(4)
+    reference = copy.deepcopy(model)
+    model, held_out = accelerator.prepare(model, DataLoader(tokens(3), 2))
+    with torch.no_grad():
+        list(map(model, held_out))
+    accelerator.backward(next_token(model, batch.chunk(2)[rank()]))
+    next_token(reference, batch).backward()
+    close(model.embed.weight.grad.full_tensor(), reference.embed.weight.grad)
+
+
 def ahead(loader):
     for batch, _ in itertools.pairwise(itertools.chain(loader, [None])):
         yield batch

@@ -44,7 +44,9 @@ class Reading:
         self._has_run_backward = self._has_gathered_count = False
 
     def note_end(self, dealer: Dealer) -> None:
-        if dealer in self._draws:
+        if self._forwards == {False} and not self._has_run_backward:  # It was an evaluation.
+            self._draws.pop(dealer, None)
+        elif dealer in self._draws:
             self._draws[dealer].has_ended = True
 
     def note_forward(self, with_gradients: bool) -> None:
