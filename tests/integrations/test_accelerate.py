@@ -5,6 +5,7 @@ import itertools
 
 import accelerate
 import numpy as np
+import peft
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import shardweave as sw
 from shardweave.integrations.accelerate import Accelerator
 
-from .training import on, same
+from .training import llama, on, rows, same
 
 
 def accelerator_of(layout, **options):
@@ -100,6 +101,30 @@ def test_a_loop_is_that_of_one_process(rows, streams, tmp_path):
     case = {"rows": rows, "streams": streams}
     expected = loop(None, tmp_path / "stock", **case)
     same(on(2, loop, layout={}, folder=tmp_path, **case), expected)
+
+
+def language_loop(layout, adapted):
+    """The rows score different numbers of tokens, and one rank's first batch scores none."""
+    accelerator, model, data = accelerator_of(layout), llama(), rows(9)
+    data[2]["labels"][:] = data[3]["labels"][:] = -100
+    if adapted:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    loader = DataLoader(data, 4 // accelerator.num_processes)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for batch in loader:
+        accelerator.backward(model(**batch).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    if layout is not None:
+        with pytest.warns(sw.ShardweaveWarning, match="outputs.loss as it is"):
+            accelerator.backward(model(**next(iter(loader))).loss.div_(2))
+    return dict(accelerator.get_state_dict(model))
+
+
+@pytest.mark.parametrize("adapted", [False, True], ids=["whole", "LoRA"])
+def test_a_models_own_loss_is_the_mean_over_all_ranks_tokens(adapted):
+    same(on(2, language_loop, layout={}, adapted=adapted), language_loop(None, adapted))
 
 
 def test_resuming(tmp_path):

@@ -22,6 +22,8 @@ import shardweave as sw
 from shardweave.errors import RankError, UsageError
 from shardweave.integrations.lightning import Strategy
 
+from . import training
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -469,6 +471,30 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     for options, words in (({"pipeline": 2}, "pipeline"), ({"wrapp": "auto"}, "mean 'wrap'")):
         with pytest.raises(UsageError, match=words):
             Strategy(**options)
+
+
+class Language(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = training.llama()
+
+    def training_step(self, batch):
+        loss = self.model(**batch).loss
+        self.log("loss", loss, on_step=True, on_epoch=True)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.3)
+
+
+def language_model():
+    module, run = Language(), trainer(accumulate_grad_batches=2)
+    run.fit(module, DataLoader(training.rows(19), 8 // run.world_size))
+    return sw.full_state_dict(module), dict(run.callback_metrics)
+
+
+def test_a_models_own_loss_is_the_mean_over_all_ranks_tokens():
+    assert_as_stock(language_model)
 
 
 class Totals(Module):

@@ -33,6 +33,10 @@ class Deal(NamedTuple):
     rows: tuple[int, ...]  # By data rank. A filler has none.
     rank: int
 
+    @classmethod
+    def even_on(cls, mesh: ParallelMesh, rows: int = 1) -> "Deal":
+        return cls((rows,) * mesh.data.size, mesh.data.index)
+
     @property
     def is_even(self) -> bool:
         return len(set(self.rows)) == 1
@@ -59,7 +63,7 @@ class Dealer:
     ) -> None:
         self.source, self.mesh = source, mesh
         self.batch_size, self.drop_last = batch_size, drop_last
-        self.even = Deal((batch_size or 1,) * mesh.data.size, mesh.data.index)
+        self.even = Deal.even_on(mesh, batch_size or 1)
         self.latest = self.even  # A loader reads ahead, so it holds only once the pass has ended.
         self.state_at_start: Tensor | None = None  # Of torch's generator, in the latest pass.
         self._resumed: tuple[Tensor, Tensor] | None = None

@@ -17,6 +17,7 @@ from shardweave.integrations.accelerate.loaders import Loader
 from shardweave.integrations.accelerate.reading import Reading
 from shardweave.integrations.accelerate.saving import Saving
 from shardweave.integrations.dealing import Deal, Dealer, dealer_of
+from shardweave.integrations.model_losses import ModelLosses
 from shardweave.mesh import launch
 from shardweave.state.clipping import clip_grad_norm_
 from shardweave.state.sharding import shardings_in
@@ -36,7 +37,7 @@ class Accelerator(Saving):
         if launch.world_size() > 1 and on_cpus and len(args) <= _CPU_POSITION:
             kwargs["cpu"] = True
         super().__init__(mesh_options, *args, **kwargs)
-        self._reading = Reading()
+        self._reading, self._losses = Reading(), ModelLosses(self.mesh)
         self._ended: Dealer | None = None  # From the end of its pass until the next batch of any.
         self._last_deal: Deal | None = None
 
@@ -52,6 +53,7 @@ class Accelerator(Saving):
             with self.sharding(model):
                 shard(model, self.device_mesh, **options)
             model.register_forward_pre_hook(_noting_forwards(self._reading))
+            self._losses.watch(model)
         if shardings_in(model):
             device_placement = False
         # This adds autocast and torch.compile, but not DDP.
@@ -75,13 +77,15 @@ class Accelerator(Saving):
         self._reading.note_end(dealer)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """In an uneven last round, each rank's loss counts by its share of the rows."""
+        """Each rank's loss counts by its share of the rows, or of a transformers model's labels."""
         active = self.gradient_state.active_dataloader
         dealer = dealer_of(active)
         if dealer is not None and type(active) is not Loader:  # `skip_first_batches` has made it.
             self._reading.note_batch(dealer, self.deal(), is_first=True)
-        weight = self._reading.weight_of_backward()
-        super().backward(loss if weight == 1 else loss * weight, **kwargs)
+        deal = self._reading.deal_of_backward() or Deal.even_on(self.mesh)
+        weight = self._losses.weight(loss, deal)
+        self._losses.forget()
+        super().backward((loss * weight).to(loss.dtype), **kwargs)
 
     def gather(self, tensor: Any) -> Any:
         self._note_if_count(tensor)

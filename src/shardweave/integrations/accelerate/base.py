@@ -164,8 +164,7 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     def deal(self) -> Deal:
         """That of the batch that was drawn last."""
         dealer = self._dealer_at_end()
-        even = Deal((1,) * self.mesh.data.size, self.mesh.data.index)
-        return even if dealer is None else dealer.latest
+        return Deal.even_on(self.mesh) if dealer is None else dealer.latest
 
     def _dealer_at_end(self) -> Dealer | None:
         """That of the loader in use, if this is its last batch."""

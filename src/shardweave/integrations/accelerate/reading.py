@@ -62,8 +62,8 @@ class Reading:
                 f"them. {_REMEDY}, or call that in place of loss.backward()."
             )
 
-    def weight_of_backward(self) -> float:
-        """The factor on this rank's loss."""
+    def deal_of_backward(self) -> Deal | None:
+        """None unless the round is uneven."""
         if False in self._forwards and not self._has_run_backward and len(self._draws) > 1:
             self._drop_ended()  # An evaluation has come between a batch and its backward pass.
         for dealer, draw in self._draws.items():
@@ -76,7 +76,7 @@ class Reading:
                 )
         is_first, self._has_run_backward = not self._has_run_backward, True
         if not (uneven := self._uneven()):
-            return 1.0
+            return None
         if any(draw.deal.fractions != uneven[0].fractions for draw in self._draws.values()):
             raise UsageError(
                 "Several data loaders feed this step, and their batches do not divide alike among "
@@ -90,7 +90,7 @@ class Reading:
                 ShardweaveWarning,
                 stacklevel=3,
             )
-        return uneven[0].weight
+        return uneven[0]
 
     def _drop_ended(self) -> None:
         self._draws = {dealer: draw for dealer, draw in self._draws.items() if not draw.has_ended}

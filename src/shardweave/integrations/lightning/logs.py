@@ -97,7 +97,8 @@ class Logs:
         reduction = options.get("reduce_fx", "mean")
         reduction = getattr(reduction, "__name__", reduction).lower()
         weights = weights if any(weights) else (1,) * len(weights)
-        return combined(values, weights, reduction).to(dtype)
+        of_round = self._rounds.value_of(value, values) if reduction == "mean" else None
+        return (combined(values, weights, reduction) if of_round is None else of_round).to(dtype)
 
     def _share(self, given: int | None) -> tuple[int, int]:
         """This rank's weight in a value, and what it adds to the batch size that is logged."""

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from lightning.pytorch.callbacks import BasePredictionWriter
+from torch import Tensor
 
 from shardweave.errors import UsageError
 from shardweave.integrations.dealing import Deal, Dealer, dealer_of
 from shardweave.integrations.lightning import fillers, patches
+from shardweave.integrations.model_losses import ModelLosses
 from shardweave.mesh.parallel_mesh import ParallelMesh
 
 UNEVEN_TOGETHER = (
@@ -26,6 +29,7 @@ class Rounds:
 
     def __init__(self, trainer: Any, mesh: ParallelMesh) -> None:
         self._trainer, self.mesh = trainer, mesh
+        self.losses = ModelLosses(mesh)
         self.deal: Deal | None = None
         self.batch: Any = None
         self.dealer: Dealer | None = None  # None for data that the user has split.
@@ -38,6 +42,8 @@ class Rounds:
     def attach(self, undo: ExitStack) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         undo.callback(self._end_batch)
+        for handle in self.losses.watch(module):
+            undo.enter_context(handle)
         # The module's hooks run after those of the user's callbacks.
         for stage in ("train", "validation", "test", "predict"):
             patches.follow(undo, module, f"on_{stage}_batch_end", self._end_batch)
@@ -46,9 +52,13 @@ class Rounds:
         patches.follow(undo, module, "on_train_epoch_start", self.begin_pass)
         patches.follow(undo, trainer.predict_loop, "_predict_step", self._after_prediction.close)
 
-    @property
-    def weight(self) -> float:
-        return self.deal.weight if self.deal else 1.0
+    def weight_of(self, loss: Tensor) -> Tensor | float:
+        return self.losses.weight(loss, self.deal) if self.deal else 1.0
+
+    def value_of(self, loss: object, values: Tensor) -> Tensor | None:
+        """That of one process, if `loss` is a transformers model's own. `values` are the ranks'."""
+        factors = self.losses.factors(loss, self.deal) if self.deal else None
+        return None if factors is None else (torch.where(factors > 0, values, 0) * factors).sum()
 
     @property
     def rows_seen(self) -> int:
@@ -68,7 +78,7 @@ class Rounds:
         in_turn = combined._mode == "sequential"
         loaders = [combined.flattened[loader_index]] if in_turn else combined.flattened
         dealers = list(map(dealer_of, loaders))
-        even = Deal((1,) * self.mesh.data.size, self.mesh.data.index)
+        even = Deal.even_on(self.mesh)
         deals = [even if dealer is None else dealer.deal_at(number) for dealer in dealers]
         if len(set(deals)) > 1 and not all(deal.is_even for deal in deals):
             raise UsageError(UNEVEN_TOGETHER)
@@ -81,6 +91,7 @@ class Rounds:
 
     def _end_batch(self) -> None:
         self._after_batch.close()
+        self.losses.forget()
         self.deal, self.batch = None, None
 
     def _agree_on_stopping(self) -> None:

@@ -58,6 +58,7 @@ class Strategy(ConnectedStrategy):
         self._shardings: list[Sharding] = []
         self._undo = contextlib.ExitStack()
         self._has_run_backward = False  # In this training step.
+        self._step_weight: Tensor | float = 1.0  # Of the loss that it has returned.
 
     def __repr__(self) -> str:
         """pytorch_lightning quotes this when it refuses the strategy."""
@@ -168,8 +169,13 @@ class Strategy(ConnectedStrategy):
         if not self._module.automatic_optimization:
             return output
         if isinstance(output, Mapping) and "loss" in output:
-            return {**output, "loss": self._of_round(output["loss"])}
-        return self._of_round(output)
+            return {**output, "loss": self._returned(output["loss"])}
+        return self._returned(output)
+
+    def _returned(self, loss: T) -> T:
+        if isinstance(loss, Tensor):  # By the time of `backward`, Lightning has divided it.
+            self._step_weight = self._rounds.weight_of(loss)
+        return self._of_round(loss)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._as_one_pass(args):
@@ -190,18 +196,23 @@ class Strategy(ConnectedStrategy):
         deal = self._rounds.deal
         values = logs.of_all_ranks(loss, self._mesh, "averaging the loss")
         shared: Any = loss.clone()  # Its gradient stays that of this rank's rows.
-        shared.detach().copy_(logs.combined(values, deal.rows if deal else [1] * len(values)))
+        value = self._rounds.value_of(loss, values)
+        if value is None:
+            value = logs.combined(values, deal.rows if deal else [1] * len(values))
+        shared.detach().copy_(value)
         result: T = shared
         return result
 
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        weight, self._has_run_backward = self._rounds.weight, True
-        if weight == 1 or not closure_loss.requires_grad:
+        self._has_run_backward, weight = True, self._step_weight
+        if not self._module.automatic_optimization:
+            weight = self._rounds.weight_of(closure_loss)
+        if (isinstance(weight, float) and weight == 1) or not closure_loss.requires_grad:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
         weighted = closure_loss.clone()
-        weighted.register_hook(lambda gradient: gradient * weight)
+        weighted.register_hook(lambda gradient: (gradient * weight).to(gradient.dtype))
         return super().backward(weighted, optimizer, *args, **kwargs)
 
     def optimizer_step(

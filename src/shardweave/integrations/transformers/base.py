@@ -17,10 +17,11 @@ from shardweave.capture.authorship import package_of
 from shardweave.errors import ShardweaveWarning, UsageError
 from shardweave.integrations import dealing, same_data
 from shardweave.integrations.dealing import Deal
+from shardweave.integrations.model_losses import Reduction, scored
 from shardweave.integrations.settings import Settings
 from shardweave.integrations.transformers import refusals, weighting
 from shardweave.integrations.transformers.accelerator import TrainerAccelerator
-from shardweave.integrations.transformers.weighting import Count, Reduction, Share
+from shardweave.integrations.transformers.weighting import Count, Share
 from shardweave.mesh import launch
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.runtime.step import Step
@@ -128,7 +129,7 @@ class BaseTrainer(transformers.Trainer):
 
         Override it if that is not the number of scored labels.
         """
-        return weighting.scored(inputs, self._reduction)
+        return scored(inputs, self._reduction)
 
     def _shares(self, drawn: Sequence[Any], deals: Sequence[Deal]) -> list[Share]:
         is_sum = self._reduction is Reduction.SUM

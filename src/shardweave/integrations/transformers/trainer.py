@@ -18,6 +18,7 @@ from shardweave.checkpoint.randomness import random_state, restore_random_state
 from shardweave.errors import ShardweaveWarning, UsageError
 from shardweave.integrations import dealing, settings
 from shardweave.integrations.dealing import Deal
+from shardweave.integrations.model_losses import Reduction, reduction_of
 from shardweave.integrations.transformers import refusals, weighting
 from shardweave.integrations.transformers.checkpoints import Checkpointing
 from shardweave.integrations.transformers.evaluation import Evaluating
@@ -78,7 +79,7 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
                 "save_model() and load that."
             )
         options, self.step = self._settings.model, None
-        self._reduction = weighting.reduction_of(self.model)
+        self._reduction = reduction_of(self.model)
         trains = training_loader is not None or self.train_dataset is not None
         with self.accelerator.sharding(self.model):
             if not self._is_planned or not (trains or self._is_split):
@@ -109,7 +110,7 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
 
     def _example(self, inputs: Any, trains: bool) -> batches.Parts:
         one = torch.ones((), device=self.mesh.device)
-        share = Share(one.double(), one.bool(), self._reduction is weighting.Reduction.SUM)
+        share = Share(one.double(), one.bool(), self._reduction is Reduction.SUM)
         if not trains:
             return batches.Parts([_Microbatch(inputs, share, None, None)])
         self.current_gradient_accumulation_steps = self.args.gradient_accumulation_steps

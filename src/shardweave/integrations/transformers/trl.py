@@ -13,8 +13,8 @@ from trl.trainer import sft_trainer
 from shardweave.api import shard
 from shardweave.eager.dropin import unsharded
 from shardweave.integrations import settings
+from shardweave.integrations.model_losses import IGNORED
 from shardweave.integrations.transformers.trainer import Trainer
-from shardweave.integrations.transformers.weighting import IGNORED
 from shardweave.state.sharding import shardings_in
 
 _GENERATE = "_generate_single_turn"

@@ -6,22 +6,16 @@ and one that ignores it and takes its own mean becomes a part of the round's mea
 the argument and ignore it, and nothing tells them apart.
 """
 
-import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
-from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
+from torch import Tensor
 
 from shardweave.capture import batches
 from shardweave.integrations.dealing import Deal
+from shardweave.integrations.model_losses import IGNORED, LABELS
 from shardweave.mesh.parallel_mesh import ParallelMesh
-from shardweave.state import conversions
-
-IGNORED = -100  # The label of what is not scored.
-_LABELS = ("shift_labels", "labels")
 
 Count = Tensor | float | None  # What a loss is a mean over. None: the rows.
 
@@ -45,50 +39,16 @@ class Share(NamedTuple):
         return counted if self.is_sum else counted * self.of_round.to(loss.dtype)
 
 
-class Reduction(enum.Enum):
-    """How a model makes one loss of a batch."""
-
-    LABELS = enum.auto()  # The mean over its scored labels.
-    NEXT_LABELS = enum.auto()  # The same, but no position predicts a row's first label.
-    ROWS = enum.auto()
-    SUM = enum.auto()
-
-
-def reduction_of(model: nn.Module) -> Reduction:
-    """That of the transformers model which it is or wraps."""
-    found: list[Any] = [each.module for each in conversions.outermost_models(model)]
-    if len(found) != 1:
-        return Reduction.LABELS
-    (inner,) = found
-    if any(base.__name__ in MODEL_FOR_CTC_MAPPING_NAMES.values() for base in type(inner).__mro__):
-        return Reduction.SUM if inner.config.ctc_loss_reduction == "sum" else Reduction.ROWS
-    is_causal = LOSS_MAPPING.get(getattr(inner, "loss_type", "")) is ForCausalLMLoss
-    shifts = is_causal and not getattr(inner.config, "is_encoder_decoder", False)
-    return Reduction.NEXT_LABELS if shifts else Reduction.LABELS
-
-
 def portion(items: Tensor | int | None, fraction: Tensor) -> Tensor | None:
     """Of `num_items_in_batch`. It is never zero, since a loss divides by it."""
     return None if items is None else (items * torch.where(fraction > 0, fraction, 1)).float()
-
-
-def scored(inputs: object, reduction: Reduction) -> Tensor | None:
-    """How many labels of a batch the loss is a mean over, or None if it goes by rows."""
-    if reduction in (Reduction.ROWS, Reduction.SUM):
-        return None
-    shifts_labels = reduction is Reduction.NEXT_LABELS
-    for name in _LABELS:
-        if isinstance(inputs, Mapping) and isinstance(labels := inputs.get(name), Tensor):
-            is_shifted = shifts_labels and name == "labels" and labels.dim() > 1
-            return (labels[..., 1:] if is_shifted else labels).ne(IGNORED).sum()
-    return None
 
 
 def without_labels(inputs: Any) -> Any:
     """A copy of a batch that scores nothing."""
     if not isinstance(inputs, Mapping):
         return inputs
-    labels = {name: inputs[name] for name in _LABELS if name in inputs}
+    labels = {name: inputs[name] for name in LABELS if name in inputs}
     return {**inputs, **batches.map_tensors(lambda each: torch.full_like(each, IGNORED), labels)}
 
 

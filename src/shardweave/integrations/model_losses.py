@@ -1,0 +1,144 @@
+"""What the loss of a transformers model is a mean over, by which the ranks' losses are weighted."""
+
+import enum
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from shardweave import _torch
+from shardweave.errors import ShardweaveWarning
+from shardweave.integrations.dealing import Deal
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state import conversions
+from shardweave.wrap import names
+
+IGNORED = -100  # The label of what is not scored.
+LABELS = ("shift_labels", "labels")
+
+
+class Reduction(enum.Enum):
+    """How a model makes one loss of a batch."""
+
+    LABELS = enum.auto()  # The mean over its scored labels.
+    NEXT_LABELS = enum.auto()  # The same, but no position predicts a row's first label.
+    ROWS = enum.auto()
+    SUM = enum.auto()
+
+
+def reduction_of(model: nn.Module) -> Reduction:
+    """That of the transformers model which it is or wraps."""
+    found: list[Any] = [each.module for each in conversions.outermost_models(model)]
+    if len(found) != 1:
+        return Reduction.LABELS
+    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
+
+    (inner,) = found
+    if any(base.__name__ in MODEL_FOR_CTC_MAPPING_NAMES.values() for base in type(inner).__mro__):
+        return Reduction.SUM if inner.config.ctc_loss_reduction == "sum" else Reduction.ROWS
+    is_causal = LOSS_MAPPING.get(getattr(inner, "loss_type", "")) is ForCausalLMLoss
+    shifts = is_causal and not getattr(inner.config, "is_encoder_decoder", False)
+    return Reduction.NEXT_LABELS if shifts else Reduction.LABELS
+
+
+def scored(inputs: object, reduction: Reduction) -> Tensor | None:
+    """How many labels of a batch the loss is a mean over, or None if it goes by rows."""
+    if reduction in (Reduction.ROWS, Reduction.SUM):
+        return None
+    shifts_labels = reduction is Reduction.NEXT_LABELS
+    for name in LABELS:
+        if isinstance(inputs, Mapping) and isinstance(labels := inputs.get(name), Tensor):
+            is_shifted = shifts_labels and name == "labels" and labels.dim() > 1
+            return (labels[..., 1:] if is_shifted else labels).ne(IGNORED).sum()
+    return None
+
+
+class _Loss(NamedTuple):
+    value: Tensor
+    version: int | None  # `loss *= share` makes it another loss. None under torch.compile.
+    labels: dict[str, object]
+    reduction: Reduction
+
+
+class ModelLosses:
+    """Recognises a model's own loss when a loop hands it over. Of any other, only the rows are known."""
+
+    def __init__(self, mesh: ParallelMesh) -> None:
+        self._mesh = mesh
+        self._latest: _Loss | None = None
+        self._other_losses = 0
+
+    def watch(self, model: nn.Module) -> list[RemovableHandle]:
+        handles = []
+        for inner in conversions.outermost_models(model) if self._mesh.data.size > 1 else ():
+            # PEFT calls the `forward` of the model within it directly, and so skips its hooks.
+            around = map(model.get_submodule, names.ancestors(inner.path))
+            hook = self._noting(reduction_of(inner.module))
+            for module in (each for each in around if each is inner.module or _is_pefts(each)):
+                handles.append(module.register_forward_hook(hook, with_kwargs=True))
+        return handles
+
+    def _noting(self, reduction: Reduction) -> Any:
+        """A function, since a deep copy of the model would copy the owner of a method."""
+
+        def note(_: nn.Module, args: object, kwargs: Mapping[str, object], outputs: object) -> None:
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+            if isinstance(loss, Tensor) and kwargs.get("num_items_in_batch") is None:
+                version = None if torch.compiler.is_compiling() else _torch.version(loss)
+                labels = {name: kwargs.get(name) for name in LABELS}
+                self._latest = _Loss(loss, version, labels, reduction)
+
+        return note
+
+    def forget(self) -> None:
+        self._latest = None
+
+    def factors(self, loss: object, deal: Deal) -> Tensor | None:
+        """By data rank, those on `loss` whose sum is one process's. None if it is not the model's."""
+        latest = self._latest
+        if latest is None or loss is not latest.value:
+            return None
+        is_as_it_was = latest.version in (None, _torch.version(latest.value))
+        return self._factors(latest, deal) if is_as_it_was else None
+
+    def weight(self, loss: Tensor, deal: Deal) -> Tensor | float:
+        """The factor on this rank's `loss` in a backward pass, whose gradients are averaged."""
+        if (factors := self.factors(loss, deal)) is not None:
+            return factors[deal.rank] * len(factors)
+        if self._latest is not None and self._latest.value.requires_grad:
+            self._warn_if_rows_differ_from_labels(self._latest, deal)
+        return deal.weight
+
+    def _factors(self, loss: _Loss, deal: Deal) -> Tensor:
+        by_rows = self._mesh.hardware.upload(torch.tensor(deal.fractions, dtype=torch.float64))
+        if loss.reduction is Reduction.SUM:
+            return (by_rows > 0).double()
+        count = scored(loss.labels, loss.reduction)
+        if count is None:
+            return by_rows
+        counts = torch.zeros_like(by_rows)
+        counts[deal.rank] = 0 if deal.is_filler else count
+        self._mesh.data.all_reduce([counts], "counting labels").wait()
+        return torch.where(counts.sum() > 0, counts / counts.sum(), by_rows)
+
+    def _warn_if_rows_differ_from_labels(self, latest: _Loss, deal: Deal) -> None:
+        self._other_losses += 1
+        if self._other_losses.bit_count() > 1:  # Looking waits for the device.
+            return
+        by_rows = torch.tensor(deal.fractions, dtype=torch.float64)
+        if not torch.allclose(self._factors(latest, deal).cpu(), by_rows):
+            warnings.warn(
+                "The ranks' batches have different numbers of labels, but this loss is not the "
+                "model's own, so each rank's counts by its rows. Unless you have weighted it "
+                "yourself, hand over outputs.loss as it is.",
+                ShardweaveWarning,
+                stacklevel=1,
+            )
+
+
+def _is_pefts(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.")
