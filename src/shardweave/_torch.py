@@ -256,6 +256,22 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+class CrossEntropy(NamedTuple):
+    weight: torch.Tensor  # The number of scored labels, or the sum of their classes' weights.
+    is_sum: bool
+
+
+def cross_entropy_behind(loss: torch.Tensor) -> CrossEntropy | None:
+    """What autograd has saved, if `loss` comes straight from `cross_entropy` or `nll_loss`."""
+    node: Any = loss.grad_fn
+    if node is None or loss.dim() or node.name() not in ("NllLossBackward0", "NllLoss2DBackward0"):
+        return None
+    try:
+        return CrossEntropy(node._saved_total_weight, is_sum=node._saved_reduction == 2)
+    except RuntimeError:  # A backward pass has freed it.
+        return None
+
+
 class TensorState(NamedTuple):
     """Two states of one tensor differ if it was edited in place, or given other memory."""
 

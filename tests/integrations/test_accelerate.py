@@ -8,15 +8,18 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from accelerate.state import AcceleratorState, GradientState
 from models import Language, next_token, tokens
 from ranks import on_ranks, rank
 from reference import close
 from safetensors.torch import load_model
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.nn import functional
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 import shardweave as sw
 from shardweave.integrations.accelerate import Accelerator
+from shardweave.integrations.model_losses import reduction_of, scored
 
 from .training import llama, on, rows, same
 
@@ -103,17 +106,41 @@ def test_a_loop_is_that_of_one_process(rows, streams, tmp_path):
     same(on(2, loop, layout={}, folder=tmp_path, **case), expected)
 
 
-def language_loop(layout, adapted):
+def language_model(kind):
+    torch.manual_seed(0)
+    if kind == "GPT-2":
+        dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+        sizes = {"vocab_size": 31, "n_embd": 16, "n_layer": 1, "n_head": 2}
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **dropout))
+    if kind == "unshifted":
+        sizes = {"d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 8, "dropout": 0}
+        return transformers.BartForCausalLM(transformers.BartConfig(vocab_size=31, **sizes))
+    adapters = {
+        "LoRA": peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
+        "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    }
+    return peft.get_peft_model(llama(), adapters[kind]) if kind in adapters else llama()
+
+
+def loss_of(model, batch, kind):
+    if kind != "own loss":
+        return model(**batch).loss
+    logits = model(batch["input_ids"]).logits.flatten(0, 1)
+    return functional.cross_entropy(logits, batch["labels"].flatten(), torch.linspace(1, 3, 31))
+
+
+def language_loop(layout, kind):
     """The rows score different numbers of tokens, and one rank's first batch scores none."""
-    accelerator, model, data = accelerator_of(layout), llama(), rows(9)
+    accelerator, model, data = accelerator_of(layout), language_model(kind), rows(9)
     data[2]["labels"][:] = data[3]["labels"][:] = -100
-    if adapted:
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
     loader = DataLoader(data, 4 // accelerator.num_processes)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     for batch in loader:
-        accelerator.backward(model(**batch).loss)
+        with torch.no_grad():
+            for inner in loader:  # It must leave the weights of the outer pass alone.
+                model(**inner)
+        accelerator.backward(loss_of(model, batch, kind))
         optimizer.step()
         optimizer.zero_grad()
     if layout is not None:
@@ -122,9 +149,18 @@ def language_loop(layout, adapted):
     return dict(accelerator.get_state_dict(model))
 
 
-@pytest.mark.parametrize("adapted", [False, True], ids=["whole", "LoRA"])
-def test_a_models_own_loss_is_the_mean_over_all_ranks_tokens(adapted):
-    same(on(2, language_loop, layout={}, adapted=adapted), language_loop(None, adapted))
+@pytest.mark.parametrize("kind", ["GPT-2", "unshifted", "LoRA", "prompt", "own loss"])
+def test_a_loss_is_the_mean_over_all_ranks_tokens(kind):
+    same(on(2, language_loop, layout={}, kind=kind), language_loop(None, kind))
+
+
+@pytest.mark.parametrize("kind", ["GPT-2", "unshifted", "subclass"])
+def test_labels_are_counted_as_the_model_counts_them(kind):
+    """The Trainer needs the count before the step, and an evaluation has no graph to ask."""
+    model, batch = language_model(kind), default_collate(rows(3))
+    if kind == "subclass":
+        model = type("Mine", (type(model),), {})(model.config)
+    assert scored(batch, reduction_of(model)) == model(**batch).loss.grad_fn._saved_total_weight
 
 
 def test_resuming(tmp_path):

@@ -183,6 +183,20 @@ def test_a_wrapped_causal_model_on_a_stream_that_shuffles_each_epoch(tmp_path):
     same(on(2, wrapper_run, layout=SHARDED, folder=tmp_path), wrapper_run(None, tmp_path))
 
 
+class Augmented(list):
+    def __getitem__(self, index):
+        return super().__getitem__(index) | {"input_ids": torch.randint(31, (8,))}
+
+
+@both_layouts
+@on_ranks(2)
+def test_workers_that_draw_at_random_feed_all_stages_alike(layout, tmp_path):
+    sw.init(device="cpu")
+    arguments = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"}
+    trainer = stock(layout, tmp_path, arguments, model=llama(), train_dataset=Augmented(rows(8)))
+    assert trainer.train().global_step == 1
+
+
 def speech_run(layout, folder, reduction):
     torch.manual_seed(0)
     kinds = ("hidden", "activation", "attention", "final")

@@ -64,10 +64,11 @@ class Dealer:
         self.source, self.mesh = source, mesh
         self.batch_size, self.drop_last = batch_size, drop_last
         self.even = Deal.even_on(mesh, batch_size or 1)
-        self.latest = self.even  # A loader reads ahead, so it holds only once the pass has ended.
+        # Of the latest whole pass. No pass resets them, since one may start within another.
+        self.last, self._length = self.even, 0
         self.state_at_start: Tensor | None = None  # Of torch's generator, in the latest pass.
         self._resumed: tuple[Tensor, Tensor] | None = None
-        self._rounds_dealt = 0
+        self._uneven: dict[int, Deal] = {}  # By the number of the round.
 
     def __len__(self) -> int:
         if not isinstance(self.source, Sized):
@@ -76,29 +77,32 @@ class Dealer:
         return rounds + 1 if rest and not self.drop_last else rounds
 
     def __iter__(self) -> Iterator[Any]:
-        self._rounds_dealt, self.latest = 0, self.even
         index, count = self.mesh.data.index, self.mesh.data.size
+        deal, rounds = self.even, 0
         for parts in self._rounds():
             if len(parts) < count and self.drop_last:
-                return
-            rows = self._rows_of(parts)
-            self.latest = Deal((*rows, *[0] * (count - len(parts))), index)
-            self._rounds_dealt += 1
+                break
+            deal = Deal((*self._rows_of(parts), *[0] * (count - len(parts))), index)
+            self._uneven.pop(rounds, None)
+            if not deal.is_even:
+                self._uneven[rounds] = deal
+            rounds += 1
             yield parts[index] if index < len(parts) else parts[0]
+        self.last, self._length = deal, rounds
 
     @property
     def ends_unevenly(self) -> bool:
         """Whether the last round is known to be uneven. For a stream, that takes until its end."""
-        return not self.latest.is_even
+        return not self.last.is_even
 
     @property
     def rows_with_filler(self) -> int:
-        """How many a rank with a filler has got in the whole of the latest pass."""
-        return (self._rounds_dealt - 1) * self.even.rows[0] + self.latest.rows[0]
+        """How many a rank with a filler gets in a whole pass."""
+        return (self._length - 1) * self.even.rows[0] + self.last.rows[0]
 
     def deal_at(self, number: int) -> Deal:
-        """That of a round of this pass which has been yielded, counted from 0."""
-        return self.latest if number == self._rounds_dealt - 1 else self.even
+        """That of a round which has been yielded, counted from 0."""
+        return self._uneven.get(number, self.even)
 
     def peek(self, loader: DataLoader[Any]) -> Any:
         """This rank's first batch of the loader that it belongs to, or None."""
@@ -180,6 +184,8 @@ class DealtStream(Dealer, IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         peeked, self._peeked = self._peeked, None
+        if peeked is None:
+            self._sizes = frozenset()
         return peeked or super().__iter__()
 
     def peek(self, loader: DataLoader[Any]) -> Any:
@@ -204,12 +210,12 @@ class DealtStream(Dealer, IterableDataset[Any]):
     def _rows_of(self, parts: list[Any]) -> list[int]:
         rows = [next((len(t) for t in batches.tensors_in(part) if t.dim()), 1) for part in parts]
         # If the first dimension keeps changing, it is a length or a graph's nodes, and not the rows.
-        is_fixed = len(self._sizes.union(rows[:-1])) <= 1
-        self._sizes = self._sizes.union(rows)
-        return rows if is_fixed else [1] * len(parts)
+        sizes = self._sizes.union(rows[:-1])
+        is_known = bool(self._sizes) or sizes <= {self.batch_size}
+        self._sizes = sizes.union(rows)
+        return rows if is_known and len(sizes) <= 1 else [1] * len(parts)
 
     def _require_same(self, parts: list[Any]) -> None:
-        self._sizes = frozenset()
         same_data.require_equal(self.mesh.control, same_data.checksum(parts))
 
 

@@ -1,8 +1,9 @@
-"""What the loss of a transformers model is a mean over, by which the ranks' losses are weighted."""
+"""What a loss is a mean over, by which the ranks' losses are weighted."""
 
 import enum
+import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from shardweave.wrap import names
 
 IGNORED = -100  # The label of what is not scored.
 LABELS = ("shift_labels", "labels")
+_SHIFTED = ("shift_logits", "shifted_")
 
 
 class Reduction(enum.Enum):
@@ -34,15 +36,30 @@ def reduction_of(model: nn.Module) -> Reduction:
     found: list[Any] = [each.module for each in conversions.outermost_models(model)]
     if len(found) != 1:
         return Reduction.LABELS
-    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
     from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
 
     (inner,) = found
     if any(base.__name__ in MODEL_FOR_CTC_MAPPING_NAMES.values() for base in type(inner).__mro__):
         return Reduction.SUM if inner.config.ctc_loss_reduction == "sum" else Reduction.ROWS
-    is_causal = LOSS_MAPPING.get(getattr(inner, "loss_type", "")) is ForCausalLMLoss
-    shifts = is_causal and not getattr(inner.config, "is_encoder_decoder", False)
-    return Reduction.NEXT_LABELS if shifts else Reduction.LABELS
+    return Reduction.NEXT_LABELS if _shifts_labels(inner) else Reduction.LABELS
+
+
+def _shifts_labels(model: Any) -> bool:
+    """A class's name does not tell, so this goes by the code of its `forward`.
+
+    That calls transformers' causal loss, or else keeps what it shifts in variables named for it.
+    """
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    if getattr(model.config, "is_encoder_decoder", False):
+        return False
+    for base in type(model).__mro__:
+        code = getattr(inspect.unwrap(vars(base).get("forward", len)), "__code__", None)
+        if code and "loss_function" in code.co_names:
+            return model.loss_function is ForCausalLMLoss
+        if code and any(name.startswith(_SHIFTED) for name in code.co_varnames):
+            return True
+    return False
 
 
 def scored(inputs: object, reduction: Reduction) -> Tensor | None:
@@ -60,16 +77,24 @@ def scored(inputs: object, reduction: Reduction) -> Tensor | None:
 class _Loss(NamedTuple):
     value: Tensor
     version: int | None  # `loss *= share` makes it another loss. None under torch.compile.
-    labels: dict[str, object]
-    reduction: Reduction
+    items: Callable[[], Tensor | None]  # Of what it is a mean over. None: the rows.
+    is_sum: bool
+
+    def is_same_as(self, loss: Tensor) -> bool:
+        """Whether `loss` is this one or a detached view of it."""
+        is_view = loss.data_ptr() == self.value.data_ptr() and loss.shape == self.value.shape
+        return is_view and self.version in (None, _torch.version(loss))
 
 
 class ModelLosses:
-    """Recognises a model's own loss when a loop hands it over. Of any other, only the rows are known."""
+    """Recognises a cross-entropy, or a transformers model's own loss, when a loop hands it over.
+
+    Of any other loss only the rows are known. All ranks run the same code, and so recognise alike.
+    """
 
     def __init__(self, mesh: ParallelMesh) -> None:
         self._mesh = mesh
-        self._latest: _Loss | None = None
+        self._known: list[_Loss] = []  # Since the last `forget` or forward pass.
         self._other_losses = 0
 
     def watch(self, model: nn.Module) -> list[RemovableHandle]:
@@ -85,52 +110,60 @@ class ModelLosses:
     def _noting(self, reduction: Reduction) -> Any:
         """A function, since a deep copy of the model would copy the owner of a method."""
 
-        def note(_: nn.Module, args: object, kwargs: Mapping[str, object], outputs: object) -> None:
-            loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
-            if isinstance(loss, Tensor) and kwargs.get("num_items_in_batch") is None:
+        def note(_: nn.Module, args: object, kwargs: Mapping[str, object], outputs: Any) -> None:
+            labels = {name: kwargs.get(name) for name in LABELS}
+            first = outputs[0] if isinstance(outputs, tuple) and outputs else None
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else first
+            if not isinstance(loss, Tensor) or loss.dim():
+                return
+            # A prompt adds labels on the way in, so the innermost module's count is the right one.
+            is_new = not any(each.value is loss for each in self._known)
+            if is_new and kwargs.get("num_items_in_batch") is None:
                 version = None if torch.compiler.is_compiling() else _torch.version(loss)
-                labels = {name: kwargs.get(name) for name in LABELS}
-                self._latest = _Loss(loss, version, labels, reduction)
+                is_sum = reduction is Reduction.SUM
+                self._known = [_Loss(loss, version, lambda: scored(labels, reduction), is_sum)]
 
         return note
 
     def forget(self) -> None:
-        self._latest = None
+        self._known = []
 
     def factors(self, loss: object, deal: Deal) -> Tensor | None:
-        """By data rank, those on `loss` whose sum is one process's. None if it is not the model's."""
-        latest = self._latest
-        if latest is None or loss is not latest.value:
+        """By data rank, those on `loss` whose sum is one process's. None if it is not recognised."""
+        if not isinstance(loss, Tensor) or self._mesh.data.size == 1:
             return None
-        is_as_it_was = latest.version in (None, _torch.version(latest.value))
-        return self._factors(latest, deal) if is_as_it_was else None
+        if entropy := _torch.cross_entropy_behind(loss):
+            # It is kept, since a backward pass frees what autograd knows of it.
+            certain = _Loss(loss, _torch.version(loss), lambda: entropy.weight, entropy.is_sum)
+            self._known.insert(0, certain)
+        known = next((each for each in self._known if each.is_same_as(loss)), None)
+        return None if known is None else self._factors(known, deal)
 
     def weight(self, loss: Tensor, deal: Deal) -> Tensor | float:
         """The factor on this rank's `loss` in a backward pass, whose gradients are averaged."""
         if (factors := self.factors(loss, deal)) is not None:
             return factors[deal.rank] * len(factors)
-        if self._latest is not None and self._latest.value.requires_grad:
-            self._warn_if_rows_differ_from_labels(self._latest, deal)
+        if self._known and self._known[0].value.requires_grad:
+            self._warn_if_rows_differ_from_labels(self._known[0], deal)
         return deal.weight
 
     def _factors(self, loss: _Loss, deal: Deal) -> Tensor:
         by_rows = self._mesh.hardware.upload(torch.tensor(deal.fractions, dtype=torch.float64))
-        if loss.reduction is Reduction.SUM:
+        if loss.is_sum:
             return (by_rows > 0).double()
-        count = scored(loss.labels, loss.reduction)
-        if count is None:
+        if (count := loss.items()) is None:
             return by_rows
         counts = torch.zeros_like(by_rows)
         counts[deal.rank] = 0 if deal.is_filler else count
         self._mesh.data.all_reduce([counts], "counting labels").wait()
         return torch.where(counts.sum() > 0, counts / counts.sum(), by_rows)
 
-    def _warn_if_rows_differ_from_labels(self, latest: _Loss, deal: Deal) -> None:
+    def _warn_if_rows_differ_from_labels(self, known: _Loss, deal: Deal) -> None:
         self._other_losses += 1
         if self._other_losses.bit_count() > 1:  # Looking waits for the device.
             return
         by_rows = torch.tensor(deal.fractions, dtype=torch.float64)
-        if not torch.allclose(self._factors(latest, deal).cpu(), by_rows):
+        if not torch.allclose(self._factors(known, deal).cpu(), by_rows):
             warnings.warn(
                 "The ranks' batches have different numbers of labels, but this loss is not the "
                 "model's own, so each rank's counts by its rows. Unless you have weighted it "

@@ -1,8 +1,9 @@
 """Checks that all ranks have the same data, without which dealing it would skip and repeat rows."""
 
+import functools
 import random
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,15 +63,25 @@ def _checksum_of_rows(loader: DataLoader[Any], indices: Sequence[int]) -> int:
         batch_sampler=[list(indices)],
         collate_fn=checksum,
         num_workers=min(loader.num_workers, 1),
-        worker_init_fn=loader.worker_init_fn,
+        worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
     )
     state = random_state()
     try:
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
+        _seed_alike()
         result: int = next(iter(sample))
         return result
     finally:
         restore_random_state(state)
+
+
+def _start_worker(start: Callable[[int], None] | None, number: int) -> None:
+    if start is not None:
+        start(number)
+    _seed_alike()  # That may have seeded by rank.
+
+
+def _seed_alike() -> None:
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)

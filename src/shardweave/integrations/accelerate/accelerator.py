@@ -13,7 +13,7 @@ from shardweave.api import shard
 from shardweave.errors import ShardweaveWarning
 from shardweave.integrations import settings
 from shardweave.integrations.accelerate.base import plain_optimizer
-from shardweave.integrations.accelerate.loaders import Loader
+from shardweave.integrations.accelerate.loaders import Loader, Pass
 from shardweave.integrations.accelerate.reading import Reading
 from shardweave.integrations.accelerate.saving import Saving
 from shardweave.integrations.dealing import Deal, Dealer, dealer_of
@@ -67,21 +67,21 @@ class Accelerator(Saving):
 
     # The loop
 
-    def note_batch(self, dealer: Dealer, deal: Deal, is_first: bool) -> None:
-        super().note_batch(dealer, deal, is_first)
+    def note_batch(self, source: Pass, deal: Deal, is_first: bool) -> None:
+        super().note_batch(source, deal, is_first)
         self._ended, self._last_deal = None, deal
-        self._reading.note_batch(dealer, deal, is_first)
+        self._reading.note_batch(source, deal, is_first)
 
-    def note_end(self, dealer: Dealer) -> None:
-        self._ended = dealer if self._last_deal is dealer.latest else None
-        self._reading.note_end(dealer)
+    def note_end(self, source: Pass) -> None:
+        self._ended = source.dealer if self._last_deal is source.dealer.last else None
+        self._reading.note_end(source)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Each rank's loss counts by its share of the rows, or of a transformers model's labels."""
         active = self.gradient_state.active_dataloader
         dealer = dealer_of(active)
         if dealer is not None and type(active) is not Loader:  # `skip_first_batches` has made it.
-            self._reading.note_batch(dealer, self.deal(), is_first=True)
+            self._reading.note_batch(Pass(dealer), self.deal(), is_first=True)
         deal = self._reading.deal_of_backward() or Deal.even_on(self.mesh)
         weight = self._losses.weight(loss, deal)
         self._losses.forget()
@@ -102,10 +102,10 @@ class Accelerator(Saving):
     def _counted(self, rows: Any) -> Any:
         """After a pass, `rows` may be all that this rank has collected, with the filler's last."""
         dealer = None if self.gradient_state.in_dataloader else self._ended
-        if dealer is None or not dealer.latest.is_filler:
+        if dealer is None or not dealer.last.is_filler:
             return super()._counted(rows)
         if len(rows) == dealer.rows_with_filler and isinstance(rows, Tensor | list):
-            return rows[: -dealer.latest.rows[0]]
+            return rows[: -dealer.last.rows[0]]
         warnings.warn(
             "This rank ran a filler as its last batch, which gather_for_metrics cannot take out of a "
             "total after the loop. Call it on each batch's results, inside the loop.",

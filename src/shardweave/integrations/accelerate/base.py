@@ -21,7 +21,7 @@ from shardweave.capture import batches
 from shardweave.eager.dropin import no_sync
 from shardweave.errors import UsageError
 from shardweave.integrations import batch_norms, dealing, gathering
-from shardweave.integrations.accelerate.loaders import Loader
+from shardweave.integrations.accelerate.loaders import Loader, Pass
 from shardweave.integrations.dealing import Deal, Dealer
 from shardweave.mesh import init, launch
 from shardweave.mesh.parallel_mesh import ParallelMesh
@@ -154,17 +154,17 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
                 data_seed=seed,
             )
 
-    def note_batch(self, dealer: Dealer, deal: Deal, is_first: bool) -> None:
+    def note_batch(self, source: Pass, deal: Deal, is_first: bool) -> None:
         for model in self._models if is_first else ():
             batch_norms.take_first_ranks_statistics(model, self.mesh)
 
-    def note_end(self, dealer: Dealer) -> None:
+    def note_end(self, source: Pass) -> None:
         """A pass over a prepared loader has ended, or has been left."""
 
     def deal(self) -> Deal:
         """That of the batch that was drawn last."""
         dealer = self._dealer_at_end()
-        return Deal.even_on(self.mesh) if dealer is None else dealer.latest
+        return Deal.even_on(self.mesh) if dealer is None else dealer.last
 
     def _dealer_at_end(self) -> Dealer | None:
         """That of the loader in use, if this is its last batch."""
@@ -197,10 +197,10 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         dealer = self._dealer_at_end()
         if dealer is None:
             return rows
-        if dealer.latest.is_filler:
+        if dealer.last.is_filler:
             return rows[:0] if isinstance(rows, Tensor) else []
         is_padded = len(rows) == dealer.batch_size and isinstance(rows, Tensor | list)
-        return rows[: dealer.latest.rows[dealer.latest.rank]] if is_padded else rows
+        return rows[: dealer.last.rows[dealer.last.rank]] if is_padded else rows
 
 
 def plain_optimizer(optimizer: Any) -> Any:

@@ -1,6 +1,7 @@
 """A prepared loader, which tells its accelerator of each batch."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from accelerate.data_loader import DataLoaderShard
@@ -9,10 +10,17 @@ from shardweave.integrations import dealing
 from shardweave.integrations.dealing import Deal, Dealer
 
 
-class Listener(Protocol):
-    def note_batch(self, dealer: Dealer, deal: Deal, is_first: bool) -> None: ...
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One iteration over a loader. Another may run within it, as to measure the training accuracy."""
 
-    def note_end(self, dealer: Dealer) -> None: ...
+    dealer: Dealer
+
+
+class Listener(Protocol):
+    def note_batch(self, source: Pass, deal: Deal, is_first: bool) -> None: ...
+
+    def note_end(self, source: Pass) -> None: ...
 
 
 class Loader(DataLoaderShard):  # type: ignore[misc]
@@ -20,6 +28,8 @@ class Loader(DataLoaderShard):  # type: ignore[misc]
 
     Accelerate's own stays active after a `break`, and its last round would weigh on other batches.
     """
+
+    end_of_dataloader: bool
 
     def __init__(self, listener: Listener, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -36,18 +46,28 @@ class Loader(DataLoaderShard):  # type: ignore[misc]
         return sum(self.dealer.even.rows)
 
     def __iter__(self) -> Iterator[Any]:
-        state, dealer = self.gradient_state, self.dealer
+        dealer, this = self.dealer, Pass(self.dealer)
+        is_inner = any(each is self for each in self.gradient_state.dataloader_references)
+        outer = self.end_of_dataloader, dealer.state_at_start
         try:
             for number, batch in enumerate(super().__iter__()):
-                if state.active_dataloader is not self:
-                    self.end()
-                    state.dataloader_references = [*state.dataloader_references, self]
-                deal = dealer.latest if self.end_of_dataloader else dealer.even
-                self._listener.note_batch(dealer, deal, is_first=number == 0)
+                self._activate()
+                deal = dealer.last if self.end_of_dataloader else dealer.even
+                self._listener.note_batch(this, deal, is_first=number == 0)
                 yield batch
+                self.end_of_dataloader = False  # An inner pass may have set it.
         finally:
             self.end()
-            self._listener.note_end(dealer)
+            if is_inner:
+                self.end_of_dataloader, dealer.state_at_start = outer
+                self._activate()
+            self._listener.note_end(this)
+
+    def _activate(self) -> None:
+        state = self.gradient_state
+        if state.active_dataloader is not self:
+            self.end()
+            state.dataloader_references = [*state.dataloader_references, self]
 
     def end(self) -> None:
         state = self.gradient_state

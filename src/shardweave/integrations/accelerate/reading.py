@@ -8,46 +8,47 @@ import warnings
 from dataclasses import dataclass
 
 from shardweave.errors import ShardweaveWarning, UsageError
-from shardweave.integrations.dealing import Deal, Dealer
+from shardweave.integrations.accelerate.loaders import Pass
+from shardweave.integrations.dealing import Deal
 
 _REMEDY = "Pass drop_last=True to the DataLoader"
 
 
 @dataclass
 class _Draw:
-    """The latest batch of one loader."""
+    """The latest batch of one pass."""
 
     deal: Deal
     is_first: bool
     is_ahead: bool  # Whether the one before it has had no backward pass.
-    has_ended: bool = False  # Whether the loader's pass has.
+    has_ended: bool = False  # Whether the pass has.
 
 
 class Reading:
     """All ranks make the same calls, and so come to the same verdict."""
 
     def __init__(self) -> None:
-        self._draws: dict[Dealer, _Draw] = {}
+        self._draws: dict[Pass, _Draw] = {}
         self._forwards: set[bool] = set()  # Since those draws: with gradients, and without.
         self._has_run_backward = False
         self._has_gathered_count = False
 
-    def note_batch(self, dealer: Dealer, deal: Deal, is_first: bool) -> None:
+    def note_batch(self, source: Pass, deal: Deal, is_first: bool) -> None:
         if self._has_run_backward:
             self._draws.clear()
         elif self._draws and self._forwards == {False}:  # The last one was only evaluated.
             self._draws.popitem()
         self._drop_ended()  # Such as one that gathered statistics.
-        is_ahead = self._draws.pop(dealer, None) is not None and not is_first
-        self._draws[dealer] = _Draw(deal, is_first, is_ahead)
+        is_ahead = self._draws.pop(source, None) is not None and not is_first
+        self._draws[source] = _Draw(deal, is_first, is_ahead)
         self._forwards.clear()
         self._has_run_backward = self._has_gathered_count = False
 
-    def note_end(self, dealer: Dealer) -> None:
+    def note_end(self, source: Pass) -> None:
         if self._forwards == {False} and not self._has_run_backward:  # It was an evaluation.
-            self._draws.pop(dealer, None)
-        elif dealer in self._draws:
-            self._draws[dealer].has_ended = True
+            self._draws.pop(source, None)
+        elif source in self._draws:
+            self._draws[source].has_ended = True
 
     def note_forward(self, with_gradients: bool) -> None:
         self._forwards.add(with_gradients)
@@ -66,9 +67,11 @@ class Reading:
         """None unless the round is uneven."""
         if False in self._forwards and not self._has_run_backward and len(self._draws) > 1:
             self._drop_ended()  # An evaluation has come between a batch and its backward pass.
-        for dealer, draw in self._draws.items():
+        for source, draw in self._draws.items():
             is_late = draw.has_ended and not draw.is_first and not draw.deal.is_even
-            if is_late or (draw.is_ahead and self._has_run_backward and dealer.ends_unevenly):
+            if is_late or (
+                draw.is_ahead and self._has_run_backward and source.dealer.ends_unevenly
+            ):
                 raise UsageError(
                     "The loop keeps batches for later, as prefetching and itertools.cycle do, and the "
                     "data does not divide evenly among the ranks, so its last batches cannot be "
@@ -93,7 +96,7 @@ class Reading:
         return uneven[0]
 
     def _drop_ended(self) -> None:
-        self._draws = {dealer: draw for dealer, draw in self._draws.items() if not draw.has_ended}
+        self._draws = {source: draw for source, draw in self._draws.items() if not draw.has_ended}
 
     def _uneven(self) -> list[Deal]:
         return [draw.deal for draw in self._draws.values() if not draw.deal.is_even]

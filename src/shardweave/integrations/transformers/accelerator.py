@@ -1,11 +1,14 @@
 """The accelerator of a Trainer, which knows the share of the batch that is running."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import seed_worker
 
 from shardweave.integrations.accelerate.base import BaseAccelerator
 from shardweave.integrations.transformers.weighting import Share
@@ -48,6 +51,13 @@ class TrainerAccelerator(BaseAccelerator):
         """It adds autocast, but not DDP. The Trainer has sharded its own model already."""
         is_placed = False if shardings_in(model) else device_placement
         return super().prepare_model(model, is_placed, evaluation_mode=True)
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
+        """transformers seeds workers by rank, but the stages of a pipeline need the same batches."""
+        start = data_loader.worker_init_fn
+        if isinstance(start, functools.partial) and start.func is seed_worker:
+            data_loader.worker_init_fn = functools.partial(start, rank=self.mesh.data.index)
+        return super().prepare_data_loader(data_loader, *args, **kwargs)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """For a step that runs eagerly, whose gradients are averaged over the data ranks."""
