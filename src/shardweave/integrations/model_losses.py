@@ -3,7 +3,7 @@
 import enum
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,8 @@ from shardweave.wrap import names
 IGNORED = -100  # The label of what is not scored.
 LABELS = ("shift_labels", "labels")
 _SHIFTED = ("shift_logits", "shifted_")
+
+Count = Tensor | float | None  # What a loss is a mean over. None: the rows.
 
 
 class Reduction(enum.Enum):
@@ -72,6 +74,25 @@ def scored(inputs: object, reduction: Reduction) -> Tensor | None:
             is_shifted = shifts_labels and name == "labels" and labels.dim() > 1
             return (labels[..., 1:] if is_shifted else labels).ne(IGNORED).sum()
     return None
+
+
+def fractions(counts: Sequence[Count], deals: Sequence[Deal], mesh: ParallelMesh) -> Tensor:
+    """By round and data rank, the part of all that was counted. Where nothing was, that of the rows.
+
+    `counts` are this rank's, one for each round. It is collective.
+    """
+    table = torch.zeros(len(deals), mesh.data.size, dtype=torch.float64, device=mesh.device)
+    for position, (count, deal) in enumerate(zip(counts, deals)):
+        if count is not None and not deal.is_filler:
+            table[position, deal.rank] = count
+    mesh.data.all_reduce([table], "counting labels").wait()
+    totals = table.sum(1, keepdim=True)
+    return torch.where(totals > 0, table / totals, _fractions_of_rows(deals, mesh))
+
+
+def _fractions_of_rows(deals: Sequence[Deal], mesh: ParallelMesh) -> Tensor:
+    table = torch.tensor([deal.fractions for deal in deals], dtype=torch.float64)
+    return mesh.hardware.upload(table.view(len(deals), mesh.data.size))
 
 
 class _Loss(NamedTuple):
@@ -148,15 +169,11 @@ class ModelLosses:
         return deal.weight
 
     def _factors(self, loss: _Loss, deal: Deal) -> Tensor:
-        by_rows = self._mesh.hardware.upload(torch.tensor(deal.fractions, dtype=torch.float64))
-        if loss.is_sum:
-            return (by_rows > 0).double()
-        if (count := loss.items()) is None:
-            return by_rows
-        counts = torch.zeros_like(by_rows)
-        counts[deal.rank] = 0 if deal.is_filler else count
-        self._mesh.data.all_reduce([counts], "counting labels").wait()
-        return torch.where(counts.sum() > 0, counts / counts.sum(), by_rows)
+        count = None if loss.is_sum else loss.items()
+        if count is not None:
+            return fractions([count], [deal], self._mesh)[0]
+        by_rows = _fractions_of_rows([deal], self._mesh)[0]
+        return (by_rows > 0).double() if loss.is_sum else by_rows
 
     def _warn_if_rows_differ_from_labels(self, known: _Loss, deal: Deal) -> None:
         self._other_losses += 1

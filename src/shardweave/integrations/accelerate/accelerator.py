@@ -54,10 +54,7 @@ class Accelerator(Saving):
                 shard(model, self.device_mesh, **options)
             model.register_forward_pre_hook(_noting_forwards(self._reading))
             self._losses.watch(model)
-        if shardings_in(model):
-            device_placement = False
-        # This adds autocast and torch.compile, but not DDP.
-        return super().prepare_model(model, device_placement, evaluation_mode=True)
+        return super().prepare_model(model, device_placement)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         plain_optimizer(optimizer).register_step_pre_hook(

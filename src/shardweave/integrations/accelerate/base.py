@@ -96,6 +96,13 @@ class BaseAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         for optimizer in self._optimizers:
             self._follow_shards(optimizer)
 
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """It adds autocast and torch.compile, but not DDP. Shards are on their device already."""
+        is_placed = False if shardings_in(model) else device_placement
+        return super().prepare_model(model, is_placed, evaluation_mode=True)
+
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         self._follow_shards(optimizer)
         return super().prepare_optimizer(optimizer, device_placement=False)

@@ -14,6 +14,7 @@ from shardweave import _torch
 from shardweave.checkpoint.loading import load
 from shardweave.checkpoint.saving import save
 from shardweave.errors import ShardweaveWarning, UsageError
+from shardweave.integrations import patches
 from shardweave.integrations.accelerate.base import BaseAccelerator, plain_optimizer
 from shardweave.integrations.dealing import dealer_of
 from shardweave.state.materialize import reload
@@ -50,7 +51,10 @@ class Saving(BaseAccelerator):
         """Accelerate's folder, but the optimizers are in a checkpoint that every rank writes."""
         optimizers = list(map(plain_optimizer, self._optimizers))
         objects = [_Gathered(_unsharded(each.state_dict())) for each in self._custom_objects]
-        with self._writing("saving the state"), self._with(_optimizers=[], _custom_objects=objects):
+        with (
+            self._writing("saving the state"),
+            patches.setting(self, _optimizers=[], _custom_objects=objects),
+        ):
             folder = super().save_state(*args, **kwargs)
             if self.is_main_process:  # It tells which Accelerator has saved there last.
                 Path(folder, _OWN_OPTIMIZER).unlink(missing_ok=True)
@@ -73,7 +77,10 @@ class Saving(BaseAccelerator):
             else:
                 _load_safetensors(models, Path(folder))
 
-        with self.register_load_state_pre_hook(load_shards), self._with(_optimizers=optimizers):
+        with (
+            self.register_load_state_pre_hook(load_shards),
+            patches.setting(self, _optimizers=optimizers),
+        ):
             super().load_state(*args, **kwargs)
         self.step: int = extra.get("step", self.step)
         for loader, order in zip(self._dataloaders, extra.get("orders", ())):
@@ -104,27 +111,15 @@ class Saving(BaseAccelerator):
         return self._models[0] if len(self._models) == 1 else nn.ModuleList(self._models)
 
     @contextlib.contextmanager
-    def _with(self, **attributes: object) -> Iterator[None]:
-        before = {name: getattr(self, name) for name in attributes}
-        self.__dict__.update(attributes)
-        try:
-            yield
-        finally:
-            self.__dict__.update(before)
-
-    @contextlib.contextmanager
     def _writing(self, occasion: str) -> Iterator[None]:
         """All ranks leave once the files are complete, or all raise."""
         if self.project_configuration.save_on_each_node:
             raise UsageError(
                 "shardweave needs a file system that all hosts share. Leave out save_on_each_node."
             )
-        self._gathers_for_first_rank = True
-        try:
-            with self.mesh.control.together(occasion):
-                yield
-        finally:
-            self._gathers_for_first_rank = False
+        gathering = patches.setting(self, _gathers_for_first_rank=True)
+        with gathering, self.mesh.control.together(occasion):
+            yield
 
 
 def _load_safetensors(models: list[nn.Module], folder: Path) -> None:

@@ -17,7 +17,8 @@ from torchmetrics import Metric
 
 from shardweave import _torch
 from shardweave.errors import ShardweaveWarning, UsageError
-from shardweave.integrations.lightning import fillers, patches
+from shardweave.integrations import patches
+from shardweave.integrations.lightning import fillers
 from shardweave.integrations.lightning.rounds import Rounds
 from shardweave.mesh.parallel_mesh import ParallelMesh
 

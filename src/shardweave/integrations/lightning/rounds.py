@@ -10,8 +10,9 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor
 
 from shardweave.errors import UsageError
+from shardweave.integrations import patches
 from shardweave.integrations.dealing import Deal, Dealer, dealer_of
-from shardweave.integrations.lightning import fillers, patches
+from shardweave.integrations.lightning import fillers
 from shardweave.integrations.model_losses import ModelLosses
 from shardweave.mesh.parallel_mesh import ParallelMesh
 

@@ -17,13 +17,12 @@ from torch.optim import Optimizer
 from shardweave.eager import modules, randomness
 from shardweave.eager.dropin import no_sync
 from shardweave.errors import UsageError
-from shardweave.integrations import batch_norms, settings
+from shardweave.integrations import batch_norms, patches, settings
 from shardweave.integrations.dealing import dealer_of
 from shardweave.integrations.lightning import (
     checkpoints,
     loaders,
     logs,
-    patches,
     refusals,
     resuming,
     sharding,

@@ -1,18 +1,18 @@
 """The accelerator of a Trainer, which knows the share of the batch that is running."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
+from shardweave.integrations import patches
 from shardweave.integrations.accelerate.base import BaseAccelerator
 from shardweave.integrations.transformers.weighting import Share
-from shardweave.state.sharding import shardings_in
 
 T = TypeVar("T")
 
@@ -24,33 +24,17 @@ class TrainerAccelerator(BaseAccelerator):
     # Within a `Step`, where a loss puts the vectors of sums that it wants logged. See `reported`.
     reports: list[Tensor] | None = None
 
-    @contextlib.contextmanager
-    def running(self, share: Share) -> Iterator[None]:
-        before, self.share = self.share, share
-        try:
-            yield
-        finally:
-            self.share = before
+    def running(self, share: Share) -> AbstractContextManager[None]:
+        return patches.setting(self, share=share)
 
     def reported(self, share: Share, function: Callable[[], T]) -> tuple[T, Tensor | None]:
         """Run a micro-batch in a `Step`. Also returns the sum of its reports, as one row."""
         reports: list[Tensor] = []
-        self.reports = reports
-        try:
-            with self.running(share):
-                result = function()
-        finally:
-            self.reports = None
+        with patches.setting(self, share=share, reports=reports):
+            result = function()
         if not reports:
             return result, None
         return result, torch.stack(reports).sum(0, keepdim=True) * share.is_counted
-
-    def prepare_model(
-        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> Any:
-        """It adds autocast, but not DDP. The Trainer has sharded its own model already."""
-        is_placed = False if shardings_in(model) else device_placement
-        return super().prepare_model(model, is_placed, evaluation_mode=True)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
         """transformers seeds workers by rank, but the stages of a pipeline need the same batches."""

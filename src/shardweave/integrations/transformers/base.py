@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,13 +15,13 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from shardweave.capture.authorship import package_of
 from shardweave.errors import ShardweaveWarning, UsageError
-from shardweave.integrations import dealing, same_data
+from shardweave.integrations import dealing, patches, same_data
 from shardweave.integrations.dealing import Deal
-from shardweave.integrations.model_losses import Reduction, scored
+from shardweave.integrations.model_losses import Count, Reduction, scored
 from shardweave.integrations.settings import Settings
 from shardweave.integrations.transformers import refusals, weighting
 from shardweave.integrations.transformers.accelerator import TrainerAccelerator
-from shardweave.integrations.transformers.weighting import Count, Share
+from shardweave.integrations.transformers.weighting import Share
 from shardweave.mesh import launch
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.runtime.step import Step
@@ -186,26 +186,6 @@ class BaseTrainer(transformers.Trainer):
         (total,) = self.mesh.data.all_reduce([loss.detach().float().view(1)], "the loss").wait()
         return total[0]
 
-    @contextlib.contextmanager
-    def _with_local_counts(self) -> Iterator[None]:
+    def _with_local_counts(self) -> contextlib.AbstractContextManager[None]:
         """The shares see to the other ranks, so a loss must not scale itself by their number."""
-        before, self.args.average_tokens_across_devices = (
-            self.args.average_tokens_across_devices,
-            False,
-        )
-        try:
-            yield
-        finally:
-            self.args.average_tokens_across_devices = before
-
-    @contextlib.contextmanager
-    def _around(self, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
-        """In here a method is called through `wrapper`, whichever subclass has defined it."""
-        own, method = vars(self).get(name), getattr(self, name)
-        vars(self)[name] = functools.wraps(method)(functools.partial(wrapper, method))
-        try:
-            yield
-        finally:
-            del vars(self)[name]
-            if own is not None:
-                vars(self)[name] = own
+        return patches.setting(self.args, average_tokens_across_devices=False)

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardweave.capture import batches
 from shardweave.eager.dropin import unsharded
-from shardweave.integrations import dealing
+from shardweave.integrations import dealing, patches
 from shardweave.integrations.transformers.base import BaseTrainer
 from shardweave.integrations.transformers.weighting import Share
 
@@ -27,9 +27,8 @@ class Evaluating(BaseTrainer):
         state = self.accelerator.gradient_state
         with contextlib.ExitStack() as stack:
             # The last round of the training data must not be taken for one of this loader's.
-            stack.callback(setattr, state, "dataloader_references", state.dataloader_references)
-            state.dataloader_references = [None]
-            stack.enter_context(self._around("prediction_step", self._weighted_prediction_step))
+            stack.enter_context(patches.setting(state, dataloader_references=[None]))
+            patches.replace(stack, self, "prediction_step", self._weighted_prediction_step)
             if self.gather_function == self.accelerator.gather:
                 self.gather_function = self._gather_untrimmed
             if getattr(self.args, "predict_with_generate", False):

@@ -16,7 +16,7 @@ from shardweave.capture.loss import Result
 from shardweave.capture.on_use import WatchedOnUse
 from shardweave.checkpoint.randomness import random_state, restore_random_state
 from shardweave.errors import ShardweaveWarning, UsageError
-from shardweave.integrations import dealing, settings
+from shardweave.integrations import dealing, patches, settings
 from shardweave.integrations.dealing import Deal
 from shardweave.integrations.model_losses import Reduction, reduction_of
 from shardweave.integrations.transformers import refusals, weighting
@@ -142,7 +142,8 @@ class Trainer(WatchedOnUse, Evaluating, Checkpointing):
         return super()._prepare_for_training(max_steps, train_dataloader, *args)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        with self._around("training_step", self._weighted_training_step):
+        with contextlib.ExitStack() as undo:
+            patches.replace(undo, self, "training_step", self._weighted_training_step)
             super()._run_epoch(*args, **kwargs)
 
     def get_batch_samples(

@@ -1,7 +1,7 @@
 """What TRL's trainers need. Their losses read metrics on the host, which no graph can do."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from trl.trainer import sft_trainer
 
 from shardweave.api import shard
 from shardweave.eager.dropin import unsharded
-from shardweave.integrations import settings
+from shardweave.integrations import patches
 from shardweave.integrations.model_losses import IGNORED
 from shardweave.integrations.transformers.trainer import Trainer
 from shardweave.state.sharding import shardings_in
@@ -40,20 +40,24 @@ class EagerTrainer(Trainer):
         with self._generating_unsharded():
             return super().evaluation_loop(*args, **kwargs)
 
-    def _generating_unsharded(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _generating_unsharded(self) -> Iterator[None]:
         """GRPO and its kin generate within a step, and each rank to a length of its own."""
 
         def generate(method: Callable[..., object], *args: object, **kwargs: object) -> object:
             with unsharded(self.model):
                 return method(*args, **kwargs)
 
-        return self._around(_GENERATE, generate) if hasattr(self, _GENERATE) else nullcontext()
+        with ExitStack() as undo:
+            if hasattr(self, _GENERATE):
+                patches.replace(undo, self, _GENERATE, generate)
+            yield
 
     def _shard_model(self, training_loader: Any = None, other_loader: Any = None) -> None:
         super()._shard_model(training_loader, other_loader)
         reference = getattr(self, "ref_model", None)
         if reference is not None and not shardings_in(reference):
-            options = settings.those_of_shard(self._settings.model)
+            options = dict(self._settings.model)
             if not any(parameter.is_meta for parameter in reference.parameters()):
                 options.pop("weights", None)
             shard(reference, self.accelerator.device_mesh, **options)

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from shardweave.capture import batches
+from shardweave.integrations import model_losses
 from shardweave.integrations.dealing import Deal
-from shardweave.integrations.model_losses import IGNORED, LABELS
+from shardweave.integrations.model_losses import IGNORED, LABELS, Count
 from shardweave.mesh.parallel_mesh import ParallelMesh
-
-Count = Tensor | float | None  # What a loss is a mean over. None: the rows.
 
 
 class Share(NamedTuple):
@@ -56,18 +55,10 @@ def shares(
     counts: Sequence[Count], deals: Sequence[Deal], mesh: ParallelMesh, is_sum: bool
 ) -> list[Share]:
     """For this rank's batch in each of some rounds. Without scored labels, rows count instead."""
-    own = torch.zeros(len(counts), dtype=torch.float64, device=mesh.device)
-    for position, (count, deal) in enumerate(zip(counts, deals)):
-        if count is not None and not deal.is_filler:
-            own[position] = count
-    (totals,) = mesh.data.all_reduce([own.clone()], "counting labels").wait()
+    own = model_losses.fractions(counts, deals, mesh)[:, mesh.data.index]
     return [
-        Share(
-            torch.where(total > 0, count / total, deal.weight / mesh.data.size),
-            torch.full((), not deal.is_filler, device=mesh.device),
-            is_sum,
-        )
-        for count, total, deal in zip(own, totals, deals)
+        Share(fraction, torch.full((), not deal.is_filler, device=mesh.device), is_sum)
+        for fraction, deal in zip(own, deals)
     ]
 
 

@@ -1,11 +1,21 @@
-"""Changes that last for one run, where Lightning has no hook."""
+"""Changes to a framework's objects that are undone again, for where it has no hook."""
 
 import functools
 import re
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+
+@contextmanager
+def setting(owner: object, **attributes: object) -> Iterator[None]:
+    """In here `owner` has these values."""
+    with ExitStack() as undo:
+        for name, value in attributes.items():
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 def replace(undo: ExitStack, owner: object, name: str, method: Callable[..., Any]) -> None:
