@@ -27,18 +27,18 @@ INSTALL_uv = $(INSTALL_pip) -c constraints.txt uv && \
 	$(UV) pip install --quiet --python .venv $(PIP_FIND_LINKS:%=--find-links=%)
 .venv/ready: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(INSTALL_$(INSTALLER)) -c constraints.txt -e '.[train,lora,trl,lightning,dev]'
+	$(INSTALL_$(INSTALLER)) -c constraints.txt -e '.[train,lora,tensorboard,trl,lightning,dev]'
 	touch $@
 
 demo: .venv/ready
-	$(BIN)/shardweave train --ranks 2 --output runs/demo
+	@$(BIN)/python examples/demo.py
 
 # Two workers, so that one computes while the other waits for a compiler or a timeout.
 test: .venv/ready
 	$(BIN)/$(PYTEST) $(CASES) -n 2 --dist worksteal
 
 test-commands: .venv/ready
-	$(BIN)/$(PYTEST) $(CASES) -n 2 --dist loadfile tests/cli/test_commands.py tests/project
+	$(BIN)/$(PYTEST) $(CASES) -n 2 --dist loadfile tests/cli/test_*commands.py tests/project
 
 FRAMEWORKS = $(patsubst %,tests/integrations/test_%.py,trainer trl lightning accelerate stock_frameworks)
 test-frameworks: .venv/ready
@@ -114,4 +114,4 @@ bench-sweep: .venv-sweep/ready
 
 bench-all: .venv/ready
 	@missed=0; for name in data_parallel pipelines schedules compile_backend planner checkpoints \
-		streaming lengths trainer fault_drill; do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
+		streaming reading lengths trainer fault_drill; do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed

@@ -19,7 +19,7 @@ with contextlib.suppress(ImportError):  # The tests for a GPU host do without it
     settings.load_profile("seeded")
 
 # These take minutes, or need environments of their own. The Makefile names them.
-collect_ignore = ["cli/test_commands.py", "integrations", "project"]
+collect_ignore = ["cli/test_commands.py", "cli/test_chat_commands.py", "integrations", "project"]
 
 
 def pytest_configure():

@@ -4,7 +4,9 @@ import pytest
 import torch
 from pretrained import llama, mixtral, randomised, tensors_in
 from reference import close
+from transformers import BertConfig
 
+from shardweave import ShardweaveError
 from shardweave.cli import language
 
 
@@ -32,3 +34,11 @@ def test_a_tie_that_the_files_contradict_is_dropped_as_transformers_does(tmp_pat
     model.config.save_pretrained(tmp_path)
     built = language.build(str(tmp_path), 0)
     close(built.model.state_dict(), tensors_in(tmp_path), rtol=0, atol=0)
+
+
+def test_an_encoder_is_refused_until_it_is_made_causal(tmp_path):
+    BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(ShardweaveError, match="is an encoder"):
+        language.configuration(str(tmp_path))
+    BertConfig(is_decoder=True).save_pretrained(tmp_path)
+    assert language.configuration(str(tmp_path)).is_decoder

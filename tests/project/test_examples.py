@@ -1,7 +1,9 @@
+import re
 import subprocess
+import sys
 
 import pytest
-from commands import EXAMPLES, environment, example_learns, metrics
+from commands import EXAMPLES, environment, example_learns, execute, metrics
 from ranks import free_port
 
 
@@ -10,6 +12,13 @@ from ranks import free_port
 )
 def test_example(name):
     assert example_learns(name)
+
+
+def test_the_demo_answers_nine_in_ten_rightly(tmp_path):
+    output = execute(sys.executable, EXAMPLES / "demo.py", tmp_path)
+    assert int(re.search(r"(\d+) of 200 answers are right", output)[1]) >= 180
+    assert "441,001   four hundred forty-one thousand one" in output
+    assert len(output.splitlines()) < 30
 
 
 def test_lora(tmp_path):

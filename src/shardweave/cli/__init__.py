@@ -3,7 +3,10 @@
 import contextlib
 import gc
 import io
+import os
 import sys
+import threading
+import time
 from collections.abc import Iterator
 
 from shardweave.errors import ShardweaveError, require
@@ -27,6 +30,17 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def die_with(parent: int) -> None:
+    """End this process once its parent has ended, even by SIGKILL."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def main() -> None:

@@ -1,14 +1,24 @@
 """The commands and their flags. Each imports what it needs itself, so `--help` needs no torch."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from shardweave.cli import importing
-from shardweave.cli.settings import Settings
+from shardweave.cli import config_file, importing
+from shardweave.cli.settings import FORMATS, Settings
 from shardweave.errors import require
 from shardweave.plan.machine import parse_bytes
+
+_TRAINING_NEEDS = (
+    "transformers",
+    "pyarrow",
+    "chardet",
+    "json_stream",
+    "safetensors",
+    "rich",
+    "jinja2",
+)
 
 app = typer.Typer(
     help="Train an unmodified PyTorch model across many devices.",
@@ -25,16 +35,44 @@ def _flag(text: str, min: int | None = None, max: int | None = None) -> object:
 
 @app.command()
 def train(
+    context: typer.Context,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            help="A TOML file of these settings, which flags override.",
+            is_eager=True,
+            callback=config_file.use_as_defaults,
+        ),
+    ] = None,
     model: Annotated[
         str | None, _flag("A hub name or a folder. Default: a small built-in model.")
     ] = None,
     data: Annotated[
-        str | None, _flag("Text, JSON Lines, CSV, Parquet or a hub name. Default: Python's docs.")
+        str | None,
+        _flag("A file, a folder, a glob in quotes or a hub name. Default: Python's docs."),
     ] = None,
-    column: Annotated[str | None, _flag("The column that holds the text.")] = None,
+    column: Annotated[str | None, _flag("The column that holds the text or the turns.")] = None,
+    format: Annotated[str | None, _flag(f"Where in doubt: {', '.join(FORMATS)}.")] = None,
+    subset: Annotated[str | None, _flag("The configuration of a hub data set.")] = None,
+    split: Annotated[str | None, _flag("The split of a hub data set. Default: train.")] = None,
+    eval_data: Annotated[
+        str | None, _flag("Data to hold out, as for --data. Default: the end of that.")
+    ] = None,
+    eval_split: Annotated[str | None, _flag("The split of a hub data set to hold out.")] = None,
+    chat_template: Annotated[
+        str | None,
+        _flag("plain, a Jinja file, or a model to take it from. Default: the model's own."),
+    ] = None,
     output: Annotated[Path, _flag("The run's folder. Run again to resume.")] = Path("runs/default"),
-    steps: Annotated[int, _flag("Optimizer steps in all.", min=1)] = 200,
-    seq_len: Annotated[int, _flag("Tokens in a sequence.", min=2)] = 128,
+    from_step: Annotated[
+        int | None,
+        _flag("Go back to this checkpoint. --lr, --warmup and --clip may change.", min=0),
+    ] = None,
+    steps: Annotated[int | None, _flag("Optimizer steps in all. Default: 200.", min=1)] = None,
+    epochs: Annotated[float | None, _flag("Passes over the data, in place of --steps.")] = None,
+    seq_len: Annotated[
+        int | None, _flag("Tokens in a sequence. Default: 128, or 1024 for chat.", min=2)
+    ] = None,
     global_batch: Annotated[int, _flag("Sequences in a step, over all ranks.", min=1)] = 8,
     lr: Annotated[
         float | None,
@@ -61,6 +99,7 @@ def train(
         ),
     ] = None,
     lora_rank: Annotated[int, _flag("Train LoRA adapters of this rank only.", min=0)] = 0,
+    merge: Annotated[bool, _flag("After LoRA, also write the merged model.")] = True,
     ranks: Annotated[
         int | None, _flag("Local ranks to start. Default: one per GPU, or 2.", min=1)
     ] = None,
@@ -81,19 +120,27 @@ def train(
     eval_every: Annotated[int, _flag("Steps between held-out losses.", min=1)] = 50,
     save_every: Annotated[int, _flag("Steps between checkpoints.", min=1)] = 100,
     keep: Annotated[int, _flag("Checkpoints to keep.", min=1)] = 3,
+    tensorboard: Annotated[bool, _flag("Also write the metrics for TensorBoard.")] = False,
+    peak_tflops: Annotated[
+        float | None, _flag("One device's peak, for utilisation. Default: that of a known GPU.")
+    ] = None,
     max_restarts: Annotated[
         int, _flag("How often to restart the ranks after a failure.", min=0)
     ] = 0,
     timeout: Annotated[float, _flag("Seconds after which a rank counts as stalled.", min=1)] = 1800,
 ) -> None:
-    """Train a causal language model, on local ranks or under torchrun or srun."""
-    # So far the only locals are the flags, which are the fields of Settings.
-    settings = Settings(**{**locals(), "output": str(output)})
+    """Train a causal language model on text or chat, on local ranks or under torchrun or srun."""
+    # So far the only locals are the flags, which but for two are the fields of Settings.
+    flags: dict[str, Any] = {**locals(), "output": str(output), **config_file.overridden(context)}
+    del flags["context"], flags["config"]
+    settings = Settings(**flags)
     with importing():
-        for module in ("transformers", "datasets", "safetensors", "rich", "jinja2"):
+        for module in _TRAINING_NEEDS:
             require(module, "train")
         if lora_rank:
             require("peft", "lora")
+        if tensorboard:
+            require("tensorboard", "tensorboard")
         from shardweave.cli.launcher import launch
         from shardweave.cli.trainer import train_rank
         from shardweave.mesh.launch import is_launched

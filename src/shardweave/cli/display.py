@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -23,34 +24,72 @@ class _Console(Console):
 class Display:
     """A run's messages and progress. Every rank has one, but it prints only if `is_shown`."""
 
-    def __init__(self, is_shown: bool, steps: int) -> None:
+    def __init__(self, is_shown: bool) -> None:
         self._console = _Console(
             quiet=not is_shown, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
+        self._has_bar = is_shown and self._console.is_terminal
+        self._last_line = time.monotonic()
+
+    def say(self, text: object) -> None:
+        self._console.print(str(text))
+        self._last_line = time.monotonic()
+
+    def _is_line_due(self) -> bool:
+        return not self._has_bar and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+
+    @contextlib.contextmanager
+    def _bar(self, transient: bool) -> Iterator[Progress]:
         columns = (
             BarColumn(),
             MofNCompleteColumn(),
             TextColumn("{task.description}"),
             TimeRemainingColumn(),
         )
-        self.bar = Progress(
-            *columns, console=self._console, disable=not (is_shown and self._console.is_terminal)
+        bar = Progress(
+            *columns, console=self._console, transient=transient, disable=not self._has_bar
         )
-        self._task = self.bar.add_task("", total=steps)
-        self._steps, self._last_line = steps, -float("inf")
+        with bar if self._has_bar else contextlib.nullcontext():
+            yield bar
 
-    def say(self, text: object) -> None:
-        self._console.print(str(text))
+    @contextlib.contextmanager
+    def working(self, activity: str, total: int | None) -> Iterator[Callable[[int], None]]:
+        """Gives a function that counts the records that are done."""
+        done = 0
 
-    def show(self, row: Metrics) -> None:
-        """Advance the bar. A skipped or an evaluated step always gets a line as well."""
-        loss = "not finite, skipped" if row["skipped"] else f"{row['loss']:.4f}"
-        speed, memory = row["tokens_per_second"], size(row["peak_memory_bytes"])
-        status = f"loss {loss}  {speed:,.0f} tokens/s  {memory}"
-        self.bar.update(self._task, completed=row["step"], description=status)
-        is_due = self.bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
-        if row.get("held_out_loss") is not None:
-            status += f"  held-out loss {row['held_out_loss']:.4f}"
-        if is_due or row["skipped"] or "held_out_loss" in row:
-            self.say(f"step {row['step']}/{self._steps}  {status}")
-            self._last_line = time.monotonic()
+        def advance(records: int) -> None:
+            nonlocal done
+            done += records
+            if self._has_bar:
+                bar.update(task, completed=done)
+            elif self._is_line_due():
+                self.say(f"{activity}: {done:,}{f' of {total:,}' if total else ''} records")
+
+        with self._bar(transient=True) as bar:
+            task = bar.add_task(activity, total=total)
+            yield advance
+
+    @contextlib.contextmanager
+    def training(self, done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
+        """Gives a function that shows a step. A skipped or an evaluated one always gets a line."""
+
+        def show(row: Metrics) -> None:
+            status = _status(row)
+            bar.update(task, completed=row["step"], description=status)
+            if row.get("held_out_loss") is not None:
+                status += f"  held-out loss {row['held_out_loss']:.4f}"
+            is_first = row["step"] == done + 1 and not self._has_bar
+            if is_first or self._is_line_due() or row["skipped"] or "held_out_loss" in row:
+                self.say(f"step {row['step']}/{steps}  {status}")
+
+        with self._bar(transient=False) as bar:
+            task = bar.add_task("", total=steps, completed=done)
+            yield show
+
+
+def _status(row: Metrics) -> str:
+    loss = "not finite, skipped" if row["skipped"] else f"{row['loss']:.4f}"
+    parts = [f"loss {loss}", f"{row['tokens_per_second']:,.0f} tokens/s"]
+    if "model_flops_utilisation" in row:
+        parts.append(f"MFU {row['model_flops_utilisation']:.1%}")
+    return "  ".join([*parts, size(row["peak_memory_bytes"])])

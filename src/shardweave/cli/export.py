@@ -35,6 +35,10 @@ def export(
             chosen.save_pretrained(draft)
         elif run.tokenizer.is_dir():
             shutil.copytree(run.tokenizer, draft, dirs_exist_ok=True)
+            if run.description.exists() and run.is_chat():
+                from shardweave.cli.results import stop_at_end_of_turn
+
+                stop_at_end_of_turn(run, draft)
         elif origin:
             try:
                 _tokenizer(origin).save_pretrained(draft)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 import transformers
 from torch import Tensor
 
+from shardweave.cli.data.batches import IGNORED, Labelled
 from shardweave.errors import ShardweaveWarning, UsageError, listing, require
 from shardweave.state import hub
 from shardweave.state.weight_files import NotStreamable, has_weights
@@ -62,6 +64,15 @@ def configuration(name: str | None) -> PreTrainedConfig:
         raise UsageError(
             f"{name} is a {config.model_type} model, not a causal language model. "
             "Use the library for it."
+        )
+    if (
+        type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        and getattr(config, "is_decoder", None) is False
+        and not config.is_encoder_decoder
+    ):
+        raise UsageError(
+            f"{name} is an encoder, in which a token sees the one that it should predict. Set "
+            '"is_decoder" to true in its config.json, or use the library for it.'
         )
     return config
 
@@ -182,10 +193,44 @@ def _can_stream(model: PreTrainedModel, weights: Path) -> bool:
         return False
 
 
-def loss(model: torch.nn.Module, ids: Tensor) -> tuple[Tensor, int]:
-    """The loss summed over tokens, and their count: so micro-batches may differ in size."""
-    predicted = ids.shape[0] * (ids.shape[1] - 1)
-    return model(input_ids=ids, labels=ids).loss * predicted, predicted
+def layer_kinds(config: PreTrainedConfig) -> list[str]:
+    layers = getattr(config, "num_hidden_layers", 0)
+    return getattr(config, "layer_types", None) or ["full_attention"] * layers
+
+
+def may_pack(model: Any) -> bool:
+    """Whether it is built so that `position_ids` could keep the sequences of one row apart.
+
+    A trial alone would not do: with new weights, what leaks through a convolution is lost in rounding.
+    """
+    base = model.get_base_model() if hasattr(model, "peft_config") else model
+    return (
+        "position_ids" in inspect.signature(base.forward).parameters
+        and set(layer_kinds(base.config.get_text_config()))
+        <= {"full_attention", "sliding_attention"}
+        and type(base.config)
+        not in transformers.MODEL_FOR_MASKED_LM_MAPPING  # RoBERTa counts from 2.
+        and not any(isinstance(module, torch.nn.Conv1d) for module in base.get_decoder().modules())
+    )
+
+
+def loss(model: Any, batch: Tensor | Labelled) -> tuple[Tensor, Tensor | int]:
+    """The loss summed over the scored tokens, and their count: so every token weighs the same."""
+    if isinstance(batch, Tensor):
+        predicted = batch.shape[0] * (batch.shape[1] - 1)
+        return model(input_ids=batch, labels=batch).loss * predicted, predicted
+    inputs = {name: value for name, value in batch.items() if name != "targets"}
+    # With a cache, transformers would not look for the beginnings of packed sequences.
+    output = model(**inputs, use_cache=False)
+    # The model's own loss is a mean, which is NaN for rows of padding.
+    targets, logits = batch["targets"].flatten(), output.logits.flatten(0, 1).float()
+    total = torch.nn.functional.cross_entropy(
+        logits, targets, ignore_index=IGNORED, reduction="sum"
+    )
+    scored = (targets != IGNORED).sum()
+    if model.training and isinstance(balancing := getattr(output, "aux_loss", None), Tensor):
+        total = total + balancing * getattr(model.config, "router_aux_loss_coef", 1.0) * scored
+    return total, scored
 
 
 def sample(exported: Path, prompt: str) -> str:

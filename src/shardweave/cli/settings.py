@@ -9,6 +9,10 @@ from shardweave.plan.layout import Layout
 from shardweave.plan.machine import parse_bytes
 from shardweave.plan.workload import LEVELS
 
+FORMATS = ("text", "messages", "sharegpt", "prompt-completion", "alpaca")
+ADJUSTABLE = ("lr", "warmup", "clip")  # What may change when a run goes back to an earlier step.
+_DEFAULT_STEPS = 200
+
 
 class Arithmetic(NamedTuple):
     """Whether to compute in bfloat16, and whether fp32 matrix products may use TF32."""
@@ -28,8 +32,8 @@ class Settings:
     data: str | None
     column: str | None
     output: str
-    steps: int
-    seq_len: int
+    steps: int | None
+    seq_len: int | None
     global_batch: int
     lr: float | None
     warmup: int | None
@@ -52,7 +56,18 @@ class Settings:
     keep: int
     max_restarts: int
     timeout: float
-    tf32: bool | None = None
+    tf32: bool | None
+    format: str | None
+    subset: str | None
+    split: str | None
+    eval_data: str | None
+    eval_split: str | None
+    chat_template: str | None
+    epochs: float | None
+    from_step: int | None
+    merge: bool
+    tensorboard: bool
+    peak_tflops: float | None
 
     def __post_init__(self) -> None:
         if self.memory_budget:
@@ -60,11 +75,17 @@ class Settings:
         for flag, value, known in (
             ("recompute", self.recompute, ("auto", *LEVELS)),
             ("device", self.device or "cpu", ("cpu", "cuda")),
+            ("format", self.format or "text", FORMATS),
         ):
             if value not in known:
                 raise UsageError(f"There is no --{flag} {value}. {suggest(value, known)}")
         if not all(map(math.isfinite, (self.lr or 0, self.weight_decay, self.clip))):
             raise UsageError("--lr, --weight-decay and --clip must be finite numbers.")
+        for flag, number in (("epochs", self.epochs), ("peak-tflops", self.peak_tflops)):
+            if number is not None and not 0 < number < math.inf:
+                raise UsageError(f"--{flag} must be a finite number above 0, not {number:g}.")
+        if self.steps and self.epochs:
+            raise UsageError("--steps and --epochs both say how long to train. Pass one of them.")
         if self.lora_rank and not self.model:
             raise UsageError("--lora-rank adapts a pretrained model. Name one with --model.")
 
@@ -101,18 +122,23 @@ class Settings:
             )
         return layout
 
-    def _peak_learning_rate(self, pretrained: bool) -> float:
+    def step_count(self, steps_per_epoch: float) -> int:
+        if self.epochs is None:
+            return self.steps or _DEFAULT_STEPS
+        return max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))  # As 0.1 * 30 exceeds 3.
+
+    def peak_learning_rate(self, pretrained: bool) -> float:
         if self.lr is not None:
             return self.lr
         if self.lora_rank:
             return 5e-4
         return 5e-5 if pretrained else 2e-3
 
-    def learning_rate(self, step: int, pretrained: bool) -> float:
+    def learning_rate(self, step: int, steps: int, pretrained: bool) -> float:
         """A linear warm-up, then a cosine down to a tenth. Steps count from 1."""
-        peak = self._peak_learning_rate(pretrained)
-        warmup = min(self.steps // 10, 100) if self.warmup is None else self.warmup
+        peak = self.peak_learning_rate(pretrained)
+        warmup = min(steps // 10, 100) if self.warmup is None else self.warmup
         if step <= warmup:
             return peak * step / warmup
-        progress = (step - warmup - 1) / max(self.steps - warmup - 1, 1)
+        progress = (step - warmup - 1) / max(steps - warmup - 1, 1)
         return peak * (0.55 + 0.45 * math.cos(math.pi * progress))

@@ -3,7 +3,6 @@
 import math
 import operator
 import os
-import shutil
 import signal
 import time
 from collections.abc import Mapping
@@ -15,17 +14,22 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardweave import api
-from shardweave.checkpoint.exporting import export
 from shardweave.checkpoint.loading import load
 from shardweave.checkpoint.saving import finish_saves, save
-from shardweave.cli import corpus, language
+from shardweave.cli import language, results, rewinding, utilisation
+from shardweave.cli.data import packing
+from shardweave.cli.data.batches import Batch, Batches
+from shardweave.cli.data.sequences import Sequences
 from shardweave.cli.display import Display
 from shardweave.cli.preparation import prepare
+from shardweave.cli.reporting import Reporter
 from shardweave.cli.runs import Metrics, Run, write_atomically
 from shardweave.cli.settings import Arithmetic, Settings
+from shardweave.devices.peaks import peak_tflops
 from shardweave.errors import CheckpointError, PlanError, ShardweaveError, UsageError
 from shardweave.mesh import data_rank, init
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.report.units import counted
 from shardweave.runtime.step import Step
 from shardweave.state.clipping import clip_grad_norm_
 from shardweave.state.state_dicts import full_state_dict
@@ -33,7 +37,6 @@ from shardweave.wrap.precision import Precision
 
 _MOST_SKIPPED_IN_A_ROW = 5
 _RECORDED_STEP = 3  # The step whose timeline goes into plan.html.
-_EXPORT_FILE_BYTES = 2 * 10**9
 
 
 def train_rank(settings: Settings, prepared: bool) -> None:
@@ -99,7 +102,7 @@ class Trainer:
         self.device_mesh = device_mesh
         self.mesh, self.data_rank = ParallelMesh.of(device_mesh), data_rank(device_mesh)
         self.is_rank0 = self.mesh.control.index == 0
-        self.display = Display(self.is_rank0, settings.steps)
+        self.display = Display(self.is_rank0)
         torch.manual_seed(settings.seed)
         with self.mesh.control.together("building the model"):
             if not self.run.tokens.exists():
@@ -107,12 +110,26 @@ class Trainer:
                     f"This host cannot see {self.run.tokens}. Put --output on a shared file system."
                 )
             self.signature = self.run.signature()
-            self.data = corpus.Sequences(
-                self.run.tokens, settings.seq_len, settings.global_batch, settings.seed
-            )
             built = language.build(settings.model, settings.lora_rank)
         self.model, self.is_pretrained = built.model, built.is_pretrained
-        self.step = self._parallelize(built.weights, self._choose_arithmetic())
+        self.work = utilisation.work_of(self.model)
+        self.arithmetic = self._choose_arithmetic()
+        self.peak_tflops = settings.peak_tflops or peak_tflops(
+            self.mesh.hardware.model(), *self.arithmetic
+        )
+        self.data: Batches
+        if self.run.is_chat():
+            collator = packing.Collator(
+                self.run.seq_len(), settings.global_batch, language.may_pack(self.model)
+            )
+            self.step = self._parallelize(built.weights, collator([], self.data_rank))
+            self.data = self._pack(collator)
+        else:
+            self.data = Sequences(
+                *self.run.token_files(), self.run.seq_len(), settings.global_batch, settings.seed
+            )
+            self.step = self._parallelize(built.weights, self.data.for_step(1, self.data_rank))
+        self.steps = settings.step_count(self.data.steps_per_epoch)
         self.optimizer = _adamw(self.model, settings.weight_decay)
         self.done = 0  # Steps, the skipped ones included.
         self.skipped_in_a_row = 0
@@ -135,16 +152,15 @@ class Trainer:
         self.display.say(f"Computing in {described}.")
         return arithmetic
 
-    def _parallelize(self, weights: Path | None, arithmetic: Arithmetic) -> Step:
-        options = step_options(self.settings, arithmetic)
+    def _parallelize(self, weights: Path | None, example: Batch) -> Step:
+        options = step_options(self.settings, self.arithmetic)
         # The same flags get the same plan, and so the same rounding, when the run is resumed.
         plan_file = self.run.plan(options, self.mesh.layout)
         found = plan_file.read_text() if plan_file.exists() else None
         saved_plan = self.mesh.control.share("reading the plan", found)[0]
-        example = self.data.for_step(1, self.data_rank)
 
         def parallelize(plan: str | None) -> Step:
-            arguments = self.model, language.loss, example, self.device_mesh
+            arguments = self.model, language.loss, example.own, self.device_mesh
             return api.parallelize(*arguments, weights=weights, plan=plan, **options)
 
         self.display.say("Capturing, planning and compiling the step.")
@@ -159,6 +175,29 @@ class Trainer:
             self.display.say(step.plan)
         return step
 
+    def _pack(self, collator: packing.Collator) -> packing.PackedRows:
+        """Conversations share rows if the model keeps them apart. A run finds that out only once."""
+        control = self.mesh.control
+        is_packed = control.share("reading how the data is packed", self.run.is_packed())[0]
+        if is_packed is None:
+            is_packed = packing.keeps_apart(
+                lambda rows: self._evaluate(collator(rows, self.data_rank)),
+                collator,
+                self.model.config.get_text_config().vocab_size,
+                is_fp32=not any(self.arithmetic),
+            )
+            if self.is_rank0:
+                self.run.record_packing(is_packed)
+        data = packing.PackedRows(*self.run.token_files(), collator, self.settings.seed, is_packed)
+        rows = f"{counted(data.rows, 'row')} of {collator.length:,} tokens, {data.filled_share:.0%} full"
+        if is_packed:
+            self.display.say(f"The conversations are packed into {rows}.")
+        else:
+            self.display.say(
+                f"This model would mix up conversations that share a row, so they take {rows}."
+            )
+        return data
+
     def _resume(self) -> None:
         """Load the newest checkpoint that loads. If this raises, the run's folder is unchanged."""
         resumption = self.run.resumption()
@@ -172,9 +211,9 @@ class Trainer:
                 unloadable[candidate["step"]] = error
         if not self.done and not resumption["may_start_afresh"]:
             raise self._refusal_to_start_afresh(unloadable)
-        if self.done > self.settings.steps:
+        if self.done > self.steps:
             raise UsageError(
-                f"{self.run.folder} is already at step {self.done}. Raise --steps to go on."
+                f"{self.run.folder} is already at step {self.done}. Raise --steps or --epochs to go on."
             )
         with self.mesh.control.together("resuming"):
             if self.is_rank0:
@@ -205,21 +244,28 @@ class Trainer:
             raise CheckpointError(f"{path} was saved by another run.")
         return int(extra["step"])
 
-    def _held_out_loss(self) -> float | None:
+    def _evaluate(self, batch: Batch) -> float:
         self.model.eval()
-        losses = [float(self.step.evaluate(batch)) for batch in self.data.held_out(self.data_rank)]
+        loss = float(self.step.evaluate(batch.own))
         self.model.train()
-        return _finite(sum(losses) / len(losses))
+        return loss
+
+    def _held_out_loss(self) -> float | None:
+        total, scored = 0.0, 0
+        for batch in self.data.held_out(self.data_rank):
+            total += self._evaluate(batch) * batch.scored
+            scored += batch.scored
+        return _finite(total / scored)
 
     def _train_one_step(self) -> Metrics:
         settings, number = self.settings, self.done + 1
         began = time.perf_counter()
-        rate = settings.learning_rate(number, self.is_pretrained)
+        rate = settings.learning_rate(number, self.steps, self.is_pretrained)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         batch = self.data.for_step(number, self.data_rank)
         is_recorded = number == _RECORDED_STEP and self.step.is_captured
-        loss = float(self.step.record(batch) if is_recorded else self.step(batch))
+        loss = float(self.step.record(batch.own) if is_recorded else self.step(batch.own))
         norm = float(clip_grad_norm_(self.model, settings.clip or math.inf))
         # Both numbers are global, so all ranks skip together.
         if math.isfinite(loss + norm):
@@ -232,15 +278,20 @@ class Trainer:
         seconds = time.perf_counter() - began
         if is_recorded and self.is_rank0:
             self.step.plan.to_html(self.run.timeline)
-        return {
+        row: Metrics = {
             "step": number,
+            "epoch": round(number / self.data.steps_per_epoch, 4),
             "loss": _finite(loss),
             "gradient_norm": _finite(norm),
             "learning_rate": rate,
             "skipped": self.skipped_in_a_row > 0,
-            "tokens_per_second": round(settings.global_batch * settings.seq_len / seconds, 1),
+            "tokens_per_second": round(sum(batch.lengths) / seconds, 1),
             "peak_memory_bytes": self.mesh.hardware.high_water_bytes(),
         }
+        if self.peak_tflops:
+            possible = self.peak_tflops * 1e12 * len(self.mesh.control.ranks) * seconds
+            row["model_flops_utilisation"] = self.work.flops(batch.lengths) / possible
+        return row
 
     def _save(self, wait: bool) -> None:
         finish_saves()
@@ -266,12 +317,23 @@ class Trainer:
         return bool(control.fold("checking for a signal", self.is_signalled, operator.or_))
 
     def _raise_if_diverged(self) -> None:
-        if self.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self.settings.steps):
-            finish_saves()
-            raise ShardweaveError(
-                f"The loss or its gradient was not finite in {self.skipped_in_a_row} steps in a "
-                f"row, up to step {self.done}. Lower --lr, or check the model's weights."
+        if self.skipped_in_a_row < min(_MOST_SKIPPED_IN_A_ROW, self.steps):
+            return
+        finish_saves()
+        if self.skipped_in_a_row == self.done:
+            advice = "No step has changed the weights, so check those, or try --no-bf16."
+        else:
+            sound = rewinding.last_sound_step(self.run)
+            advice = (
+                f"Run the command again with an --lr below "
+                f"{self.settings.peak_learning_rate(self.is_pretrained):g}, and it goes on from "
+                f"{f'the checkpoint of step {sound}' if sound else 'the start'}. --from-step "
+                "chooses another checkpoint."
             )
+        raise ShardweaveError(
+            f"The loss or its gradient was not finite in {self.skipped_in_a_row} steps in a row, up "
+            f"to step {self.done}. {advice}"
+        )
 
     def train(self) -> None:
         """Resume, train to the last step and write the model. On a signal, save and stop early."""
@@ -279,22 +341,29 @@ class Trainer:
         self._resume()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
+        reporter = Reporter(self.run, self.steps, settings.tensorboard) if self.is_rank0 else None
+        epochs = self.steps / self.data.steps_per_epoch
+        self.display.say(
+            f"Training for {counted(self.steps, 'step')}, which is {epochs:.3g} times through the data."
+        )
         initial_loss = None if self.done else self._held_out_loss()
         if initial_loss is not None:
             self.display.say(f"Held-out loss before training: {initial_loss:.4f}")
-        with self.display.bar:
-            while self.done < settings.steps:
+        with self.display.training(self.done, self.steps) as show:
+            while self.done < self.steps:
                 row = self._train_one_step()
                 if self.done == 1 and initial_loss is not None:
                     row["initial_held_out_loss"] = initial_loss
-                is_last = self.done == settings.steps
+                is_last = self.done == self.steps
                 is_stopped = not is_last and self._is_any_rank_signalled()
-                is_saved = is_last or is_stopped or self.done % settings.save_every == 0
+                # Checkpoints of a run that is diverging would push out the sound ones.
+                is_due = self.done % settings.save_every == 0 and not row["skipped"]
+                is_saved = is_last or is_stopped or is_due
                 if is_last or self.done % settings.eval_every == 0:
                     row["held_out_loss"] = self._held_out_loss()
-                if self.is_rank0:
-                    self.run.log(row, durably=is_saved)
-                    self.display.show(row)
+                if reporter:
+                    reporter.log(row, is_saved)
+                    show(row)
                 self._raise_if_diverged()
                 if is_saved:
                     self._save(wait=is_last or is_stopped)
@@ -303,25 +372,26 @@ class Trainer:
                         f"Stopped and saved after step {self.done}. Run the same command to resume."
                     )
                     return
-        self._write_model()
+        if reporter:
+            reporter.flush()
+        self._write_results()
 
-    def _write_model(self) -> None:
-        """Write model/: with LoRA the adapters, and otherwise an export of the last checkpoint."""
+    def _write_results(self) -> None:
+        run, settings = self.run, self.settings
         # All ranks take part in the gather.
-        state = full_state_dict(self.model, rank0_only=True) if self.settings.lora_rank else None
+        state = full_state_dict(self.model, rank0_only=True) if settings.lora_rank else None
         if not self.is_rank0:
             return
-        draft = self.run.folder / ".model.draft"
-        shutil.rmtree(draft, ignore_errors=True)
+        self.display.say(f"The loss curves are in {run.curves}.")
         if state:
-            self.model.save_pretrained(str(draft), state_dict=state, save_embedding_layers=False)
+            results.write_adapters(run, self.model, state)
+            self.display.say(f"Wrote the adapters to {run.model}.")
+            if settings.merge:
+                state.clear()
+                results.write_model(run, self.done, settings.model, run.merged)
+                self.display.say(f"Wrote the merged model to {run.merged}.")
         else:
-            export(self.run.checkpoint(self.done), draft, _EXPORT_FILE_BYTES)
-        shutil.copytree(self.run.tokenizer, draft, dirs_exist_ok=True)
-        if not state:
-            language.copy_generation_config(self.settings.model, draft)
-        shutil.rmtree(self.run.model, ignore_errors=True)
-        draft.replace(self.run.model)
-        self.display.say(f"Wrote {self.run.model}.")
-        if self.settings.model is None:
-            self.display.say(f"\nA sample:\n{language.sample(self.run.model, 'The')}")
+            results.write_model(run, self.done, settings.model, run.model)
+            self.display.say(f"Wrote {run.model}.")
+        if settings.model is None and not run.is_chat():
+            self.display.say(f"\nA sample:\n{language.sample(run.model, 'The')}")

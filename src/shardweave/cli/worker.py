@@ -8,22 +8,14 @@ import json
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 import warnings
 from pathlib import Path
 
-from shardweave.cli import importing, tolerate_any_locale
+from shardweave.cli import die_with, importing, tolerate_any_locale
 from shardweave.cli.settings import Settings
 from shardweave.errors import RankError, ShardweaveError
-
-
-def _die_with(launcher: int) -> None:
-    """End this process once the launcher's has ended, even by SIGKILL."""
-    while os.getppid() == launcher:
-        time.sleep(0.5)
-    os._exit(1)
 
 
 def _write_failure(folder: Path, rank: int, error: Exception) -> None:
@@ -39,7 +31,7 @@ def _write_failure(folder: Path, rank: int, error: Exception) -> None:
 
 
 def main(folder: Path, launcher: int) -> None:
-    threading.Thread(target=_die_with, args=(launcher,), daemon=True).start()
+    die_with(launcher)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts there is nothing to save.
     tolerate_any_locale()
     rank = int(os.environ["RANK"])

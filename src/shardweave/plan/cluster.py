@@ -4,7 +4,6 @@ import gc
 import math
 import multiprocessing
 import os
-import tomllib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import dataclass, fields, replace
@@ -17,6 +16,7 @@ from shardweave.plan.layout import Layout
 from shardweave.plan.machine import Device, Link, Machine
 from shardweave.plan.plan import Plan
 from shardweave.plan.workload import LEVELS, Workload
+from shardweave.toml_files import read_settings
 
 _PRESETS = Path(__file__).with_name("clusters")
 _MOST_STAGES = 32
@@ -58,14 +58,8 @@ class Cluster:
             raise UsageError(
                 f"There is no cluster preset or file {source!r}. {suggest(source, presets)}"
             )
-        try:
-            values = {"name": path.stem, **tomllib.loads(path.read_text(encoding="utf-8-sig"))}
-        except ValueError as error:
-            raise UsageError(f"{path} is not TOML in UTF-8: {error}.") from error
         known = [field.name for field in fields(cls)]
-        if unknown := [key for key in values if key not in known]:
-            key = unknown[0]
-            raise UsageError(f"{path}: there is no setting {key!r}. {suggest(key, known)}")
+        values = {"name": path.stem, **read_settings(path, known)}
         for key in known:
             if key != "name":
                 _check_number(path, key, values.get(key))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shardweave.errors import require
+from shardweave.report.pages import render
 
 _MEMORY_POINTS = 4000
 
@@ -68,7 +68,6 @@ def _thinned(points: Sequence[tuple[float, int]]) -> list[_MemoryPoint]:
 
 def page(picture: Picture) -> str:
     """One self-contained HTML page."""
-    jinja2 = require("jinja2", "report")
     # Each text is stored once, and bars refer to it by its index.
     texts: dict[str, int] = defaultdict(lambda: len(texts))
     lanes = [
@@ -83,11 +82,7 @@ def page(picture: Picture) -> str:
         for lane, bars in _lanes(picture).items()
     ]
     data = {"lanes": lanes, "texts": list(texts), "memory": list(map(_thinned, picture.memory))}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("shardweave.report", "."), autoescape=True
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return str(environment.get_template("timeline.html").render(picture=picture, data=data))
+    return render("timeline.html", picture=picture, data=data)
 
 
 def trace(picture: Picture) -> str:

@@ -1,0 +1,66 @@
+"""Takes a run back to an earlier checkpoint, to go on from there at another rate."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+from shardweave.cli.runs import Run
+from shardweave.cli.settings import ADJUSTABLE, Settings
+from shardweave.errors import UsageError, listing
+
+_MOST_GROWTH = 2  # A loss of over so many times the first step's has blown up.
+
+
+def last_sound_step(run: Run) -> int:
+    """The newest checkpoint whose weights went on to give a reasonable loss, or else 0."""
+    losses = {row["step"]: row["loss"] for row in run.logged() if not row["skipped"]}
+    limit = _MOST_GROWTH * next(filter(None, losses.values()), 0.0)
+    for step, _ in run.checkpoints():
+        following = losses.get(step + 1)
+        if following is not None and following <= limit:
+            return step
+    return 0
+
+
+def _adjusted(settings: Settings) -> dict[str, object]:
+    return {key: getattr(settings, key) for key in ADJUSTABLE}
+
+
+def target(run: Run, settings: Settings) -> int | None:
+    """The step that this command takes the run back to, or None if it resumes as usual."""
+    step, adjusted = settings.from_step, _adjusted(settings)
+    if not run.description.is_file():
+        if step:
+            raise UsageError(f"{run.folder} holds no run for --from-step. Check --output.")
+        return None
+    if step is None:
+        is_changed = any(run.identity().get(key) != value for key, value in adjusted.items())
+        has_diverged = is_changed and any(row["skipped"] for row in run.logged()[-1:])
+        return last_sound_step(run) if has_diverged else None
+    # The same command may be run again, as after a failure, and must then keep its progress.
+    if run.rewinds()[-1:] == [{"step": step, "settings": adjusted}]:
+        return None
+    known = sorted({0, *(saved.step for saved in run.checkpoints())})
+    if step not in known:
+        raise UsageError(
+            f"{run.folder} has no checkpoint of step {step}. Pass --from-step with one of: "
+            f"{listing(map(str, known), 20)}."
+        )
+    return step
+
+
+def rewind(run: Run, step: int, settings: Settings) -> Path:
+    """Move all that came after `step` to a folder of its own, which is returned."""
+    folders = (run.folder / f"abandoned-{number}" for number in itertools.count(1))
+    abandoned = Run(next(folder for folder in folders if not folder.exists()))
+    later = [saved.path for saved in run.begun_saves() if saved.step > step]
+    abandoned.folder.mkdir()
+    if run.metrics.exists():
+        shutil.copyfile(run.metrics, abandoned.metrics)
+    for path in (*later, run.model, run.merged):
+        if path.exists():
+            moved = abandoned.folder / path.relative_to(run.folder)
+            moved.parent.mkdir(exist_ok=True)
+            path.rename(moved)
+    run.record_rewind({"step": step, "settings": _adjusted(settings)})
+    return abandoned.folder

@@ -1,0 +1,93 @@
+"""Flags, the file of settings, and going back to an earlier step."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+from shardweave import ShardweaveError
+from shardweave.cli import launcher, rewinding
+from shardweave.cli.commands import app
+from shardweave.cli.runs import Run
+
+
+@pytest.fixture
+def parse(monkeypatch, tmp_path):
+    def parsed(toml, *flags):
+        found = []
+        monkeypatch.setattr(launcher, "launch", lambda settings: found.append(settings) or 0)
+        (tmp_path / "a.toml").write_text(toml, encoding="utf-8-sig")
+        words = ["train", *flags, "--config", str(tmp_path / "a.toml")]
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return found[0]
+
+    return parsed
+
+
+def test_flags_override_the_file_even_with_their_default_value(parse):
+    toml = 'seq-len = 64\nglobal_batch = 4\nlr = 1\nbf16 = true\nmerge = false\noutput = "a"\nsteps = 9'
+    found = parse(toml, "--global-batch", "8", "--no-bf16")
+    assert (found.seq_len, found.global_batch, found.lr, found.output) == (64, 8, 1.0, "a")
+    assert (found.bf16, found.merge, found.step_count(30)) == (False, False, 9)
+    assert parse(toml, "--epochs", "0.1").step_count(30) == 3
+    assert parse("epochs = 2.5").step_count(3) == 8
+    assert parse("epochs = 2", "--steps", "5").step_count(30) == 5
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("stepz = 1", "a.toml: there is no setting 'stepz'. Did you mean 'steps'"),
+        ("steps = 2.5", "a.toml: steps is wrong"),
+        ("steps = true", "a.toml: steps is wrong"),
+        ("steps = 0", "a.toml: steps is wrong"),
+        ("data = ['a', 'b']", "a.toml: data cannot be"),
+        ("seq_len = 4\nseq-len = 8", "sets seq_len twice"),
+        ("steps = ", "a.toml is not TOML"),
+        ("steps = 1\nepochs = 1", "Pass one of them"),
+        ("epochs = nan", "--epochs must be"),
+    ],
+)
+def test_a_faulty_file_is_refused(parse, toml, message):
+    with pytest.raises(ShardweaveError, match=message):
+        parse(toml)
+
+
+@pytest.fixture
+def diverged(tmp_path):
+    """Its loss blows up at step 5, and is not finite from step 7."""
+    run = Run(tmp_path / "run")
+    for step in (2, 4, 6):
+        run.checkpoint(step).mkdir(parents=True)
+        (run.checkpoint(step) / "manifest.json").touch()
+    run.description.write_text(json.dumps({"lr": 1.0, "warmup": None, "clip": 1.0}))
+    for step, loss in enumerate([5, 4, 3, 3, 900, 800, None, None], start=1):
+        run.log({"step": step, "loss": loss, "skipped": loss is None}, durably=False)
+    return run
+
+
+def test_a_new_rate_goes_on_from_before_the_blow_up_once_and_loses_nothing(parse, diverged):
+    settings, signature, logged = parse("lr = 0.1"), diverged.signature(), diverged.logged()
+    assert rewinding.target(diverged, replace(settings, lr=1.0)) is None
+    assert rewinding.target(diverged, settings) == 2
+    abandoned = Run(rewinding.rewind(diverged, 2, settings))
+    assert [step for step, _ in diverged.checkpoints()] == [2]
+    assert [step for step, _ in abandoned.checkpoints()] == [6, 4] and abandoned.logged() == logged
+    assert diverged.signature() == signature and diverged.identity()["lr"] == 0.1
+    for again in (settings, replace(settings, from_step=2)):
+        assert rewinding.target(diverged, again) is None
+
+
+def test_a_sound_run_changes_its_rate_only_when_told_from_where(parse, diverged):
+    diverged.rewind_metrics(4)
+    settings = parse("lr = 0.1")
+    assert rewinding.target(diverged, settings) is None
+    with pytest.raises(
+        ShardweaveError, match=r"--lr 1.0, not 0.1.*--from-step with one of: 6, 4, 2"
+    ):
+        diverged.refuse_if_other({"lr": 0.1})
+    assert rewinding.target(diverged, replace(settings, from_step=4)) == 4
+    with pytest.raises(ShardweaveError, match=r"no checkpoint of step 3.*: 0, 2, 4, 6"):
+        rewinding.target(diverged, replace(settings, from_step=3))
