@@ -4,11 +4,14 @@ import json
 from dataclasses import replace
 
 import pytest
+from transformers import LlamaConfig
 from typer.testing import CliRunner
 
+from cli.chatting import tokenizer, write_lines
 from shardweave import ShardweaveError
 from shardweave.cli import launcher, rewinding
 from shardweave.cli.commands import app
+from shardweave.cli.preparation import prepare
 from shardweave.cli.runs import Run
 
 
@@ -91,3 +94,32 @@ def test_a_sound_run_changes_its_rate_only_when_told_from_where(parse, diverged)
     assert rewinding.target(diverged, replace(settings, from_step=4)) == 4
     with pytest.raises(ShardweaveError, match=r"no checkpoint of step 3.*: 0, 2, 4, 6"):
         rewinding.target(diverged, replace(settings, from_step=3))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data chat-*.jsonl --eval-data chat-2.jsonl", "chat-2.jsonl is in both"),
+        ("--data chat-1.jsonl --eval-data text.jsonl", "and the other text"),
+        ("--data text.jsonl --chat-template plain", "but the data is text"),
+        ("--data chat-1.jsonl --split test", "for --data from the hub"),
+        ("--data chat-1.jsonl --eval-split test", "--eval-split is for data from the hub"),
+        ("--data chat-1.jsonl", "one conversation"),
+        ("--data chat-*.jsonl --seq-len 2", "nothing to score. Raise --seq-len"),
+        ("--data chat-*.jsonl --model base", "base has no chat template"),
+        ("--data chat-*.jsonl --chat-template base", "nor a model with a chat template"),
+        ("--data chat-*.jsonl --from-step 0", "holds no run"),
+    ],
+)
+def test_flags_that_do_not_fit_the_data_leave_no_folder(
+    parse, flags, message, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for name in ("chat-1.jsonl", "chat-2.jsonl"):
+        write_lines(tmp_path / name, [{"prompt": "Hello", "completion": "Hi"}])
+    write_lines(tmp_path / "text.jsonl", [{"text": "Hello"}])
+    LlamaConfig().save_pretrained("base")
+    tokenizer(template=None).save_pretrained("base")
+    with pytest.raises(ShardweaveError, match=message):
+        prepare(parse("", *flags.split()), ranks=1)
+    assert not (tmp_path / "runs").exists()

@@ -21,9 +21,7 @@ def export(
     saves = Run(path).checkpoints()
     checkpoint = Checkpoint(saves[0].path if saves else path)
     run = Run(checkpoint.path.resolve().parent.parent)  # It keeps its checkpoints two folders down.
-    description = checkpoint.content.get("description")
-    if description is None and merge_lora and run.description.exists() and run.lora_rank():
-        description = _describe_run(checkpoint, run.lora_rank())
+    description = description_of(checkpoint, run, merge_lora)
     saved = description["transformers"] if description else None
     origin = saved["origin"] if saved else None
     lines = [f"Wrote {folder} from {checkpoint.path}."]
@@ -36,9 +34,10 @@ def export(
         elif run.tokenizer.is_dir():
             shutil.copytree(run.tokenizer, draft, dirs_exist_ok=True)
             if run.description.exists() and run.is_chat():
-                from shardweave.cli.results import stop_at_end_of_turn
+                require("transformers", "train")
+                from shardweave.cli import language
 
-                stop_at_end_of_turn(run, draft)
+                language.stop_at_end_of_turn(run.tokenizer, draft)
         elif origin:
             try:
                 _tokenizer(origin).save_pretrained(draft)
@@ -65,11 +64,14 @@ def _tokenizer(name: str) -> "PreTrainedTokenizerBase":
     return language.tokenizer(name, ())
 
 
-def _describe_run(checkpoint: Checkpoint, lora_rank: int) -> Description:
-    """Earlier releases saved no description, but `train` always adapts a model in the same way."""
+def description_of(checkpoint: Checkpoint, run: Run, merge_lora: bool) -> Description | None:
+    """Earlier releases saved none, but `train` always adapts a model in the same way."""
+    saved = checkpoint.content.get("description")
+    if saved is not None or not (merge_lora and run.description.exists() and run.lora_rank()):
+        return saved
     require("transformers", "train")
     from shardweave.cli import language
 
     base = language.on_meta(language.parsed_configuration(checkpoint.content["config"] or {}))
-    model = language.with_adapters(base, None, lora_rank)
+    model = language.with_adapters(base, None, run.lora_rank())
     return describe(model, model.state_dict())

@@ -16,6 +16,7 @@ import transformers
 from torch import Tensor
 
 from shardweave.cli.data.batches import IGNORED, Labelled
+from shardweave.cli.data.templates import Template
 from shardweave.errors import ShardweaveWarning, UsageError, listing, require
 from shardweave.state import hub
 from shardweave.state.weight_files import NotStreamable, has_weights
@@ -97,6 +98,21 @@ def copy_generation_config(name: str | None, target: Path) -> None:
     source, file = weights_folder(name), "generation_config.json"
     if source and (source / file).exists():
         shutil.copyfile(source / file, target / file)
+
+
+def stop_at_end_of_turn(tokenizer_folder: Path, target: Path) -> None:
+    """A base model's settings know only the end of a text, so it would talk on after its answer."""
+    file = target / "generation_config.json"
+    if not file.exists():
+        return
+    own_tokenizer = tokenizer(str(tokenizer_folder), ())
+    token = Template(own_tokenizer).end_of_turn
+    config = json.loads(file.read_text(encoding="utf-8"))
+    known = config.get("eos_token_id")
+    stops = [known] if isinstance(known, int) else known or []
+    if token and (stop := own_tokenizer.convert_tokens_to_ids(token)) not in stops:
+        config["eos_token_id"] = [*stops, stop]
+        file.write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def tokenizer(name: str | None, texts: Iterable[str]) -> PreTrainedTokenizerBase:

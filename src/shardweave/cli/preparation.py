@@ -56,6 +56,22 @@ def _sources(settings: Settings, run: Run) -> list[Source]:
     return sources
 
 
+def _check_pair(trained: Dataset, held_out: Dataset) -> None:
+    if trained.is_chat != held_out.is_chat:
+        raise UsageError(
+            "One of --data and --eval-data holds conversations, and the other text. Pass the same "
+            "kind to both."
+        )
+    own, other = (
+        {Path(part.name).resolve() for part in each.parts} for each in (trained, held_out)
+    )
+    if own != other and (shared := own & other):  # The very same data can only be on purpose.
+        raise UsageError(
+            f"{min(shared)} is in both --data and --eval-data. Choose the files with globs in "
+            "quotes, so that they do not overlap."
+        )
+
+
 def _chat_template(given: str) -> str:
     """The text of the template that --chat-template gives."""
     if "{{" in given:
@@ -80,11 +96,7 @@ class _Preparation:
         self.display = Display(is_shown=True)
         self.datasets = [Dataset(source) for source in _sources(settings, self.run)]
         self.is_chat = self.datasets[0].is_chat
-        if self.datasets[-1].is_chat != self.is_chat:
-            raise UsageError(
-                "One of --data and --eval-data holds conversations, and the other text. Pass the "
-                "same kind to both."
-            )
+        _check_pair(self.datasets[0], self.datasets[-1])
         if settings.chat_template and not self.is_chat:
             raise UsageError(
                 f"--chat-template is for conversations, but the data is text: "

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import transformers
 from torch import Tensor
 
 from shardweave.checkpoint.exporting import export
+from shardweave.checkpoint.files import Checkpoint
 from shardweave.cli import language
-from shardweave.cli.data.templates import Template
+from shardweave.cli.export import description_of
 from shardweave.cli.runs import Run
 
 _FILE_BYTES = 2 * 10**9
@@ -36,22 +36,10 @@ def write_adapters(run: Run, model: Any, state: Mapping[str, Tensor]) -> None:
 
 def write_model(run: Run, step: int, origin: str | None, target: Path) -> None:
     """Export the checkpoint of `step`, with its adapters merged if it has any."""
+    path, merges = run.checkpoint(step), bool(run.lora_rank())
+    description = description_of(Checkpoint(path), run, merges)
     with _replacing(target, run) as draft:
-        export(run.checkpoint(step), draft, _FILE_BYTES, merge_lora=bool(run.lora_rank()))
+        export(path, draft, _FILE_BYTES, merge_lora=merges, description=description)
         language.copy_generation_config(origin, draft)
         if run.is_chat():
-            stop_at_end_of_turn(run, draft)
-
-
-def stop_at_end_of_turn(run: Run, folder: Path) -> None:
-    """A base model's settings know only the end of a text, so it would talk on after its answer."""
-    if not (folder / "generation_config.json").exists():
-        return
-    tokenizer = language.tokenizer(str(run.tokenizer), ())
-    token = Template(tokenizer).end_of_turn
-    config = transformers.GenerationConfig.from_pretrained(folder)
-    known = config.eos_token_id
-    stops = [known] if isinstance(known, int) else known or []
-    if token and (stop := tokenizer.convert_tokens_to_ids(token)) not in stops:
-        config.eos_token_id = [*stops, stop]
-        config.to_json_file(folder / "generation_config.json")
+            language.stop_at_end_of_turn(run.tokenizer, draft)

@@ -30,8 +30,10 @@ def target(run: Run, settings: Settings) -> int | None:
     """The step that this command takes the run back to, or None if it resumes as usual."""
     step, adjusted = settings.from_step, _adjusted(settings)
     if not run.description.is_file():
-        if step:
-            raise UsageError(f"{run.folder} holds no run for --from-step. Check --output.")
+        if step is not None:
+            raise UsageError(
+                f"{run.folder} holds no run for --from-step. Check --output, or leave the flag out."
+            )
         return None
     if step is None:
         is_changed = any(run.identity().get(key) != value for key, value in adjusted.items())

@@ -343,9 +343,8 @@ class Trainer:
             signal.signal(number, self._on_signal)
         reporter = Reporter(self.run, self.steps, settings.tensorboard) if self.is_rank0 else None
         epochs = self.steps / self.data.steps_per_epoch
-        self.display.say(
-            f"Training for {counted(self.steps, 'step')}, which is {epochs:.3g} times through the data."
-        )
+        passes = "1 epoch" if epochs == 1 else f"{epochs:,.2f} epochs"
+        self.display.say(f"Training for {counted(self.steps, 'step')}, or {passes}.")
         initial_loss = None if self.done else self._held_out_loss()
         if initial_loss is not None:
             self.display.say(f"Held-out loss before training: {initial_loss:.4f}")
@@ -376,6 +375,14 @@ class Trainer:
             reporter.flush()
         self._write_results()
 
+    def _write_merged(self) -> None:
+        try:
+            results.write_model(self.run, self.done, self.settings.model, self.run.merged)
+        except UsageError as error:  # As on a quantised base. The adapters serve all the same.
+            self.display.say(f"No merged model was written. {error}")
+        else:
+            self.display.say(f"Wrote the merged model to {self.run.merged}.")
+
     def _write_results(self) -> None:
         run, settings = self.run, self.settings
         # All ranks take part in the gather.
@@ -388,8 +395,7 @@ class Trainer:
             self.display.say(f"Wrote the adapters to {run.model}.")
             if settings.merge:
                 state.clear()
-                results.write_model(run, self.done, settings.model, run.merged)
-                self.display.say(f"Wrote the merged model to {run.merged}.")
+                self._write_merged()
         else:
             results.write_model(run, self.done, settings.model, run.model)
             self.display.say(f"Wrote {run.model}.")
