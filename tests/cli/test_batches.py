@@ -177,7 +177,7 @@ MODELS = {
     "llama": (True, GROUPED),
     "gpt2": (True, {}),
     "mistral": (True, GROUPED | {"sliding_window": 16}),
-    "mixtral": (True, GROUPED),
+    "mixtral": (True, GROUPED | {"output_router_logits": True}),
     "lfm2": (False, GROUPED | {"layer_types": ["conv", "full_attention"]}),
     "roberta": (False, {"intermediate_size": 16, "is_decoder": True}),
     "bloom": (False, {}),
@@ -202,8 +202,9 @@ def test_the_loss_is_that_of_each_conversation_alone(tmp_path, name):
     is_packed = packing.keeps_apart(evaluate, collator, 400, is_fp32=True)
     assert is_packed == keeps_apart
     data = packing.PackedRows(tmp_path / "tokens", tmp_path / "tokens", collator, 0, is_packed)
-    expected = plain_loss(randomised(model), tokenizer, chats)
-    assert held_out_loss(model, data) == pytest.approx(expected, rel=1e-6)
+    found = held_out_loss(randomised(model), data)
+    model.config.output_router_logits = False
+    assert found == pytest.approx(plain_loss(model, tokenizer, chats), rel=1e-6)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -104,3 +104,9 @@ def test_after_divergence_the_advice_works(job, tmp_path):
     assert after[:2] == before[:2] and after[2]["loss"] == before[2]["loss"]
     assert after[3]["learning_rate"] == pytest.approx(0.0001) and after[3]["loss"] < 7
     assert (tmp_path / "abandoned-1/model").is_dir() and metrics(tmp_path / "abandoned-2") == before
+
+
+def test_no_model_is_written_if_the_last_update_has_ruined_it(job, tmp_path):
+    output = job.train(tmp_path, "--ranks", 1, "--steps", 1, "--lr", 1e300, status=1)
+    assert "not finite after the last step" in output and "goes on from the start" in output
+    assert not (tmp_path / "model").exists()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 
 import pyarrow as pa
 import pytest
@@ -9,6 +10,7 @@ from pyarrow import parquet
 
 from cli.chatting import opened, turns, write_lines
 from shardweave import ShardweaveError
+from shardweave.cli.data import summary
 
 TURNS = turns("Add these.\n\n2, 2", " Four.\n")
 SHAREGPT = [{"from": "human", "value": TURNS[0]["content"]}, {"from": "gpt", "value": " Four.\n"}]
@@ -57,8 +59,9 @@ def test_what_is_only_context_is_not_scored(tmp_path):
     four = turns("a", "b", "c", "d")
     assert read(tmp_path, {"messages": four})[0].answers == [1, 3]
     assert read(tmp_path, {"prompt": four[:3], "completion": four[3:]})[0].answers == [3]
-    (weighted,) = read(tmp_path, {"messages": [four[0], four[1] | {"weight": 0}, *four[2:]]})
-    assert (weighted.messages, weighted.answers) == (four, [3])
+    for mark in ({"weight": 0}, {"loss_weight": 0.0}, {"train": False}):
+        (weighted,) = read(tmp_path, {"messages": [four[0], four[1] | mark, *four[2:]]})
+        assert (weighted.messages, weighted.answers) == (four, [3])
     assert read(tmp_path, {"prompt": "a", "completion": None})[0].answers == []
 
 
@@ -92,12 +95,41 @@ def test_tools_and_their_arguments_are_decoded(tmp_path):
         ([{"messages": [{"role": "agent", "content": "b"}]}], "the role 'agent' is unknown"),
         ([{"messages": turns([{"type": "image"}], "b")}], "Only text is read"),
         ([{"messages": str(TURNS)}], "is not JSON"),
-        ([{"prompt": "Two and two?", "completion": 4}], "expected text, found int"),
+        ([{"prompt": "Two and two?", "completion": 4.5}], "expected text, found float"),
     ],
 )
 def test_doubt_and_faults_are_refused_by_cause(tmp_path, rows, message):
     with pytest.raises(ShardweaveError, match=message):
         read(tmp_path, *rows)
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"from": "function_call", "value": '{"name": "add", "arguments": {"a": 1}}'},
+        {"role": "assistant", "function_call": {"name": "add", "arguments": '{"a": 1}'}},
+    ],
+)
+def test_other_spellings_of_a_tool_call(tmp_path, turn):
+    messages = [{"role": "developer", "content": "a"}, turn, {"role": "ipython", "content": "b"}]
+    (found,) = read(tmp_path, {"messages": messages})
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    assert found.messages[1] == {"role": "assistant", "content": "", "tool_calls": [call]}
+    assert [each["role"] for each in found.messages] == ["system", "assistant", "tool"]
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_columns_of_other_names_make_a_prompt_and_its_completion(tmp_path, name):
+    SAVERS[name](tmp_path / name, {"Ask": "Add.", "context": "2, 2", "answer": 4, "topic": "sums"})
+    dataset = opened(tmp_path / name, column="ask,context,answer")
+    assert [each.messages for each in dataset.conversations()] == [turns("Add.\n\n2, 2", "4")]
+    assert summary.origin(dataset)[1] == "Not used: 'topic'."
+
+
+def test_what_pandas_writes_for_an_empty_cell_is_missing(tmp_path):
+    rows = [{"instruction": "a", "input": math.nan, "output": each} for each in ("b", math.nan)]
+    first, second = read(tmp_path, *rows)
+    assert first.messages == turns("a", "b") and second.answers == []
 
 
 def test_flags_settle_a_doubt(tmp_path):

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Phi3Config
 from typer.testing import CliRunner
 
 from cli.chatting import tokenizer, write_lines
@@ -12,6 +12,7 @@ from shardweave import ShardweaveError
 from shardweave.cli import launcher, rewinding
 from shardweave.cli.commands import app
 from shardweave.cli.preparation import prepare
+from shardweave.cli.reporting import Reporter
 from shardweave.cli.runs import Run
 
 
@@ -83,6 +84,23 @@ def test_a_new_rate_goes_on_from_before_the_blow_up_once_and_loses_nothing(parse
         assert rewinding.target(diverged, again) is None
 
 
+@pytest.mark.parametrize(
+    ("ending", "warning"),
+    [
+        ({"skipped": True}, "may have diverged"),
+        ({"held_out_loss": 6}, "rose from 5.0000 to 6.0000"),
+    ],
+)
+def test_a_run_that_ends_badly_says_so(diverged, ending, warning):
+    diverged.rewind_metrics(0)
+    reporter = Reporter(diverged, steps=2, tensorboard=False)
+    first = {"step": 1, "skipped": False, "initial_held_out_loss": 5, "held_out_loss": 4}
+    reporter.log(first, is_saved=False)
+    assert "--lr" not in reporter.verdict()
+    reporter.log({"step": 2, "skipped": False} | ending, is_saved=False)
+    assert warning in reporter.verdict()
+
+
 def test_a_sound_run_changes_its_rate_only_when_told_from_where(parse, diverged):
     diverged.rewind_metrics(4)
     settings = parse("lr = 0.1")
@@ -109,6 +127,9 @@ def test_a_sound_run_changes_its_rate_only_when_told_from_where(parse, diverged)
         ("--data chat-*.jsonl --model base", "base has no chat template"),
         ("--data chat-*.jsonl --chat-template base", "nor a model with a chat template"),
         ("--data chat-*.jsonl --from-step 0", "holds no run"),
+        ("--data text.jsonl --model small", "small has embeddings for only 5"),
+        ("--data chat-*.jsonl --model small", "small has embeddings for only 5"),
+        ("--data chat-*.jsonl --model long --seq-len 65", "Pass --seq-len 64"),
     ],
 )
 def test_flags_that_do_not_fit_the_data_leave_no_folder(
@@ -120,6 +141,13 @@ def test_flags_that_do_not_fit_the_data_leave_no_folder(
     write_lines(tmp_path / "text.jsonl", [{"text": "Hello"}])
     LlamaConfig().save_pretrained("base")
     tokenizer(template=None).save_pretrained("base")
+    factors = {"short_factor": [1] * 48, "long_factor": [2] * 48}
+    Phi3Config(
+        original_max_position_embeddings=64, rope_parameters={"rope_type": "longrope", **factors}
+    ).save_pretrained("long")
+    LlamaConfig(vocab_size=5).save_pretrained("small")
+    for name in ("long", "small"):
+        tokenizer().save_pretrained(name)
     with pytest.raises(ShardweaveError, match=message):
         prepare(parse("", *flags.split()), ranks=1)
     assert not (tmp_path / "runs").exists()

@@ -23,7 +23,7 @@ WITH_A_CALL = [
 @functools.cache
 def tokenizer():
     made = chatting.tokenizer()
-    ends = ["<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|return|>", "<|endoftext|>"]
+    ends = ["<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|return|>", "<|endoftext|>", "<|user|>"]
     made.add_tokens(ends, special_tokens=True)
     made.bos_token = "<|start|>"
     return made
@@ -34,12 +34,16 @@ def published(name):
     return (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
-def answers(template, messages):
+def render(template, messages, tools=None):
     tokenizer().chat_template = template
     scored = [index for index, each in enumerate(messages) if each["role"] == "assistant"]
-    text, spans = Template(tokenizer()).render(Conversation(messages, scored, None, "line 7"))
-    assert text == tokenizer().apply_chat_template(messages, tokenize=False)
-    return [text[start:end] for start, end in spans]
+    return Template(tokenizer()).render(Conversation(messages, scored, tools, "line 7"))
+
+
+def answers(template, messages):
+    rendered = render(template, messages)
+    assert rendered.text.startswith(tokenizer().apply_chat_template(messages, tokenize=False))
+    return [rendered.text[start:end] for start, end in rendered.answers]
 
 
 def each_message(body):
@@ -56,7 +60,10 @@ def each_message(body):
             ["ASSISTANT <eos>", " <eos>"],
         ),
         (each_message("{{ m.role }}: {{ m.content }}[STOP]\n"), [" assistant \n[STOP]", "[STOP]"]),
-        (each_message("<|start|>{{ m.role }} {{ m.content }}"), [" assistant \n<|start|>", ""]),
+        (
+            each_message("<|start|>{{ m.role }} {{ m.content }}"),
+            [" assistant \n<|start|>", "<|start|>"],
+        ),
         (
             each_message("{{ m.content }}<|end|>") + "<|start|>assistant",
             [" assistant \n<|end|>", "<|end|>"],
@@ -78,6 +85,7 @@ def test_an_answer_is_its_content_and_its_end_of_turn(template, expected):
         ("gemma3", ["<end_of_turn>"] * 2),
         ("mistral", ["<eos>"] * 2),
         ("phi3", ["<|end|>"] * 2),
+        ("glm4moe", ["<|user|>"] * 2),
         ("gptoss", ["<|end|>", "<|return|>"]),
     ],
 )
@@ -95,6 +103,17 @@ def test_reasoning_is_scored_where_the_template_keeps_it():
 def test_a_tool_call_is_scored_and_its_result_is_not():
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>'
     assert answers(published("qwen3"), WITH_A_CALL) == [call, "Two<|im_end|>"]
+    assert answers(PLAIN, WITH_A_CALL) == [
+        '{"name": "add", "arguments": {"a": 1}}<eos>',
+        "Two<eos>",
+    ]
+
+
+def test_what_a_template_leaves_out_is_counted():
+    thought, tools = f"<think>\n{'Hmm. ' * 9}\n</think>\n\nYes", [{"name": "add"}]
+    messages = turns("a", thought, "b", thought)
+    assert render(published("qwen3"), messages, tools)[2:] == (False, 1)
+    assert render(CHATML, messages, tools)[2:] == (True, 0)
 
 
 @pytest.mark.parametrize(
@@ -103,11 +122,17 @@ def test_a_tool_call_is_scored_and_its_result_is_not():
         (CHATML, WITH_A_CALL, "line 7: .*leaves out the tool calls of message 2"),
         (published("gemma4_v5"), WITH_A_CALL, "mixes other messages with message 2"),
         (published("gemma3"), turns("a", "b")[::-1], "line 7: .*roles must alternate"),
-        ("{{ messages[-1].content }}", turns(*"abcd"), "does not write exactly once message 2"),
+        (
+            "{{ messages[-1].content }}<eos>",
+            turns(*"abcd"),
+            "does not write exactly once message 2",
+        ),
+        (published("phi3"), [*turns("2"), WITH_A_CALL[2], WITH_A_CALL[3]], "leaves out message 2"),
+        ("\n{% if %}", turns(*"ab"), "fails in line 2 even on one question"),
         ("{{ prompt }}", turns(*"ab"), "must write the content"),
         ("{{ ''.__class__.__mro__[1].__subclasses__() }}", turns(*"ab"), "SecurityError"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_what_cannot_be_scored_is_refused(template, messages, message):
     with pytest.raises(ShardweaveError, match=message):

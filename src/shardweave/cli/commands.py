@@ -51,7 +51,9 @@ def train(
         str | None,
         _flag("A file, a folder, a glob in quotes or a hub name. Default: Python's docs."),
     ] = None,
-    column: Annotated[str | None, _flag("The column that holds the text or the turns.")] = None,
+    column: Annotated[
+        str | None, _flag("The column of text or turns; or several, as in question,answer.")
+    ] = None,
     format: Annotated[str | None, _flag(f"Where in doubt: {', '.join(FORMATS)}.")] = None,
     subset: Annotated[str | None, _flag("The configuration of a hub data set.")] = None,
     split: Annotated[str | None, _flag("The split of a hub data set. Default: train.")] = None,

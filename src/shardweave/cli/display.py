@@ -76,8 +76,8 @@ class Display:
         def show(row: Metrics) -> None:
             status = _status(row)
             bar.update(task, completed=row["step"], description=status)
-            if row.get("held_out_loss") is not None:
-                status += f"  held-out loss {row['held_out_loss']:.4f}"
+            if "held_out_loss" in row:
+                status += f"  held-out loss {_number(row['held_out_loss'])}"
             is_first = row["step"] == done + 1 and not self._has_bar
             if is_first or self._is_line_due() or row["skipped"] or "held_out_loss" in row:
                 self.say(f"step {row['step']}/{steps}  {status}")
@@ -87,9 +87,15 @@ class Display:
             yield show
 
 
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
+
+
 def _status(row: Metrics) -> str:
-    loss = "not finite, skipped" if row["skipped"] else f"{row['loss']:.4f}"
-    parts = [f"loss {loss}", f"{row['tokens_per_second']:,.0f} tokens/s"]
+    outcome = f"loss {_number(row['loss'])}"
+    if row["skipped"]:
+        outcome += f", gradient norm {_number(row['gradient_norm'])}, skipped"
+    parts = [outcome, f"{row['tokens_per_second']:,.0f} tokens/s"]
     if "model_flops_utilisation" in row:
         parts.append(f"MFU {row['model_flops_utilisation']:.1%}")
     return "  ".join([*parts, size(row["peak_memory_bytes"])])

@@ -52,6 +52,10 @@ def configuration(name: str | None) -> PreTrainedConfig:
             bos_token_id=0,
             eos_token_id=0,
         )
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        raise UsageError(
+            f"{name} holds only adapters. Pass the merged model, which a run keeps in merged/."
+        )
     try:
         config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
             name, trust_remote_code=False
@@ -214,6 +218,15 @@ def layer_kinds(config: PreTrainedConfig) -> list[str]:
     return getattr(config, "layer_types", None) or ["full_attention"] * layers
 
 
+def short_rope_limit(config: PreTrainedConfig) -> int | None:
+    """LongRoPE switches to other frequencies for a whole batch, once a position is past this."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):  # There may be one set for each kind of layer.
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            return int(each["original_max_position_embeddings"])
+    return None
+
+
 def may_pack(model: Any) -> bool:
     """Whether it is built so that `position_ids` could keep the sequences of one row apart.
 
@@ -243,10 +256,7 @@ def loss(model: Any, batch: Tensor | Labelled) -> tuple[Tensor, Tensor | int]:
     total = torch.nn.functional.cross_entropy(
         logits, targets, ignore_index=IGNORED, reduction="sum"
     )
-    scored = (targets != IGNORED).sum()
-    if model.training and isinstance(balancing := getattr(output, "aux_loss", None), Tensor):
-        total = total + balancing * getattr(model.config, "router_aux_loss_coef", 1.0) * scored
-    return total, scored
+    return total, (targets != IGNORED).sum()
 
 
 def sample(exported: Path, prompt: str) -> str:

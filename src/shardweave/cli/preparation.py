@@ -15,7 +15,7 @@ from shardweave.cli.data.datasets import Dataset
 from shardweave.cli.data.formats import Choice
 from shardweave.cli.data.sequences import Sequences
 from shardweave.cli.data.sources import Source
-from shardweave.cli.data.stored import Conversations
+from shardweave.cli.data.stored import Conversations, highest_token, read_tokens
 from shardweave.cli.display import Display
 from shardweave.cli.runs import Run, write_atomically
 from shardweave.cli.settings import ADJUSTABLE, Settings
@@ -103,6 +103,7 @@ class _Preparation:
                 f"{' '.join(summary.origin(self.datasets[0]))}"
             )
         self.template = _chat_template(settings.chat_template) if settings.chat_template else None
+        self.config = language.configuration(settings.model)
         self.seq_len = self._seq_len()
 
     def run_all(self) -> IO[bytes]:
@@ -122,8 +123,8 @@ class _Preparation:
         return lock
 
     def _seq_len(self) -> int:
-        config, given = language.configuration(self.settings.model), self.settings.seq_len
-        longest = getattr(config, "max_position_embeddings", None)
+        given = self.settings.seq_len
+        longest = getattr(self.config, "max_position_embeddings", None)
         if given is None:
             default = _CHAT_SEQ_LEN if self.is_chat else _TEXT_SEQ_LEN
             return min(default, longest or default)
@@ -200,6 +201,7 @@ class _Preparation:
             if self.is_chat and not counts["conversations"]:
                 remedy = "Raise --seq-len." if counts["too long"] else "Add the assistant's turns."
                 raise UsageError("\n".join([*described, f"That leaves nothing to score. {remedy}"]))
+            self._check_tokens(file, tokenizer)
             lines += described
         lines += self._held_out(draft)
         if self.is_chat and templates.Template(tokenizer).end_of_turn is None:
@@ -207,7 +209,30 @@ class _Preparation:
                 "No special token ends an answer in this chat template, so the model will not stop "
                 "by itself. To have one, pass --chat-template plain."
             )
+        if self.is_chat and getattr(self.config.get_text_config(), "output_router_logits", False):
+            lines.append(
+                "The router's balancing loss is not added, since it would count the padding."
+            )
         return [*lines, *summary.example(self.datasets[0], draft.tokens, tokenizer)]
+
+    def _check_tokens(self, file: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+        config, name = self.config.get_text_config(), self.settings.model
+        stored = Conversations(file) if self.is_chat else None
+        if len(tokenizer) > config.vocab_size:
+            highest = highest_token(read_tokens(file) if stored is None else stored.tokens)
+            if highest >= config.vocab_size:
+                raise UsageError(
+                    f"The data has the token {tokenizer.convert_ids_to_tokens(highest)!r}, number "
+                    f"{highest}, but {name} has embeddings for only {config.vocab_size}. Call its "
+                    "resize_token_embeddings, and save it again."
+                )
+        limit = language.short_rope_limit(config)
+        if stored and limit and stored.lengths.min() <= limit < self.seq_len:
+            raise UsageError(
+                f"{name} encodes positions in another way in rows of over {limit} tokens, so shorter "
+                f"conversations would not be trained as they are served. Pass --seq-len {limit}, or "
+                "only conversations that are longer."
+            )
 
     def _held_out(self, draft: Run) -> list[str]:
         """Says which training data is held out, if any is. It raises if there is too little."""

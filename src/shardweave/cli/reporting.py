@@ -49,6 +49,22 @@ class Reporter:
                 for step, value in _points(rows, name):
                     self._board.add_scalar(name, value, step)
 
+    def verdict(self) -> str:
+        """What to say when the run has ended."""
+        losses = [loss for _, loss in _points(self._rows, "held_out_loss")]
+        lines = [f"The loss curves are in {self._run.curves}."]
+        if self._rows and self._rows[-1]["skipped"]:
+            lines.append(
+                "The last step was skipped, so the model may have diverged. To go on from before "
+                "that, run the command again with a lower --lr."
+            )
+        elif losses and losses[-1] > losses[0]:
+            lines.append(
+                f"The held-out loss rose from {losses[0]:.4f} to {losses[-1]:.4f}, so the model may be "
+                "worse than it was. To try again, pass a lower --lr with --from-step 0."
+            )
+        return "\n".join(lines)
+
     def flush(self) -> None:
         rows, held_out = self._rows, _points(self._rows, "held_out_loss")
         facts = {

@@ -4,7 +4,7 @@ import itertools
 import shutil
 from pathlib import Path
 
-from shardweave.cli.runs import Run
+from shardweave.cli.runs import Metrics, Run
 from shardweave.cli.settings import ADJUSTABLE, Settings
 from shardweave.errors import UsageError, listing
 
@@ -22,6 +22,10 @@ def last_sound_step(run: Run) -> int:
     return 0
 
 
+def _is_not_finite(row: Metrics) -> bool:
+    return row["skipped"] or row.get("held_out_loss", 0) is None
+
+
 def _adjusted(settings: Settings) -> dict[str, object]:
     return {key: getattr(settings, key) for key in ADJUSTABLE}
 
@@ -37,7 +41,7 @@ def target(run: Run, settings: Settings) -> int | None:
         return None
     if step is None:
         is_changed = any(run.identity().get(key) != value for key, value in adjusted.items())
-        has_diverged = is_changed and any(row["skipped"] for row in run.logged()[-1:])
+        has_diverged = is_changed and any(map(_is_not_finite, run.logged()[-1:]))
         return last_sound_step(run) if has_diverged else None
     # The same command may be run again, as after a failure, and must then keep its progress.
     if run.rewinds()[-1:] == [{"step": step, "settings": adjusted}]:

@@ -316,8 +316,15 @@ class Trainer:
         control = self.mesh.control
         return bool(control.fold("checking for a signal", self.is_signalled, operator.or_))
 
-    def _raise_if_diverged(self) -> None:
-        if self.skipped_in_a_row < min(_MOST_SKIPPED_IN_A_ROW, self.steps):
+    def _raise_if_diverged(self, row: Metrics) -> None:
+        if self.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self.steps):
+            cause = (
+                f"The loss or its gradient was not finite in {self.skipped_in_a_row} steps in a row, "
+                f"up to step {self.done}."
+            )
+        elif self.done == self.steps and row["held_out_loss"] is None:
+            cause = "The held-out loss is not finite after the last step, so no model is written."
+        else:
             return
         finish_saves()
         if self.skipped_in_a_row == self.done:
@@ -330,10 +337,7 @@ class Trainer:
                 f"{f'the checkpoint of step {sound}' if sound else 'the start'}. --from-step "
                 "chooses another checkpoint."
             )
-        raise ShardweaveError(
-            f"The loss or its gradient was not finite in {self.skipped_in_a_row} steps in a row, up "
-            f"to step {self.done}. {advice}"
-        )
+        raise ShardweaveError(f"{cause} {advice}")
 
     def train(self) -> None:
         """Resume, train to the last step and write the model. On a signal, save and stop early."""
@@ -363,7 +367,7 @@ class Trainer:
                 if reporter:
                     reporter.log(row, is_saved)
                     show(row)
-                self._raise_if_diverged()
+                self._raise_if_diverged(row)
                 if is_saved:
                     self._save(wait=is_last or is_stopped)
                 if is_stopped:
@@ -373,6 +377,7 @@ class Trainer:
                     return
         if reporter:
             reporter.flush()
+            self.display.say(reporter.verdict())
         self._write_results()
 
     def _write_merged(self) -> None:
@@ -389,7 +394,6 @@ class Trainer:
         state = full_state_dict(self.model, rank0_only=True) if settings.lora_rank else None
         if not self.is_rank0:
             return
-        self.display.say(f"The loss curves are in {run.curves}.")
         if state:
             results.write_adapters(run, self.model, state)
             self.display.say(f"Wrote the adapters to {run.model}.")

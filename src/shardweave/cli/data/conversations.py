@@ -1,6 +1,8 @@
 """Turns a row of any chat format into the messages that a chat template takes."""
 
 import json
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shardweave.cli.data.formats import Format, is_encoded_list
@@ -11,12 +13,13 @@ Message = dict[str, Any]
 
 ASSISTANT = "assistant"
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", ASSISTANT, "tool", "ipython")},
+    **{role: role for role in ("system", "user", ASSISTANT, "tool")},
+    "developer": "system",
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "bot", "function_call"), ASSISTANT),
-    **dict.fromkeys(("observation", "function"), "tool"),
+    **dict.fromkeys(("observation", "function", "ipython"), "tool"),
 }
-_QUOTE_IT = "Put the value in quotes."
+_WEIGHTS = ("weight", "loss_weight", "train")  # By each, some tools leave an answer unscored.
 
 
 class Conversation(NamedTuple):
@@ -35,9 +38,13 @@ def conversation(row: Row, format: Format) -> Conversation:
     if format.name == "alpaca":
         turns = _alpaca(row)
     elif format.name == "prompt-completion":
+        *asked, answered = format.columns
+        prompt = (
+            _text_or_turns(row, asked[0], "user") if len(asked) == 1 else [_question(row, asked)]
+        )
         # Answers within the prompt are only context.
-        turns = [_Turn(turn.message, False) for turn in _text_or_turns(row, "prompt", "user")]
-        turns += _text_or_turns(row, "completion", ASSISTANT)
+        turns = [_Turn(turn.message, False) for turn in prompt]
+        turns += _text_or_turns(row, answered, ASSISTANT)
     else:
         turns = _turns(row, format.columns[0])
     system = row.get("system")
@@ -49,9 +56,25 @@ def conversation(row: Row, format: Format) -> Conversation:
     return Conversation([turn.message for turn in turns], answers, tools, row.where)
 
 
+def _is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # As pandas writes it.
+
+
+def _text(row: Row, value: object) -> str:
+    if type(value) is int:
+        return str(value)
+    remedy = "Save a record for each conversation, with its texts in quotes."
+    return "" if _is_missing(value) else row.as_text(value, remedy)
+
+
 def _said(row: Row, role: str, content: object) -> _Turn:
-    message = {"role": role, "content": row.as_text(content, _QUOTE_IT)}
-    return _Turn(message, role == ASSISTANT and content is not None)
+    message = {"role": role, "content": _text(row, content)}
+    return _Turn(message, role == ASSISTANT and not _is_missing(content))
+
+
+def _question(row: Row, columns: Sequence[str]) -> _Turn:
+    texts = (_text(row, row.cell(column)) for column in columns)
+    return _said(row, "user", "\n\n".join(text for text in texts if text.strip()))
 
 
 def _alpaca(row: Row) -> list[_Turn]:
@@ -60,9 +83,8 @@ def _alpaca(row: Row) -> list[_Turn]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise row.fault("'history' must be a list of [question, answer] pairs.")
         turns += [_said(row, "user", pair[0]), _said(row, ASSISTANT, pair[1])]
-    asked = [row.as_text(text, _QUOTE_IT) for text in (row.cell("instruction"), row.get("input"))]
-    question = "\n\n".join(text for text in asked if text.strip())
-    return [*turns, _said(row, "user", question), _said(row, ASSISTANT, row.cell("output"))]
+    asked = ["instruction"] if row.get("input") is None else ["instruction", "input"]
+    return [*turns, _question(row, asked), _said(row, ASSISTANT, row.cell("output"))]
 
 
 def _text_or_turns(row: Row, column: str, role: str) -> list[_Turn]:
@@ -82,7 +104,7 @@ def _listed(row: Row, column: str, value: object) -> list[Any]:
             raise row.fault(
                 f"the text in {column!r} is not JSON ({error}). Save the data as JSON Lines or Parquet."
             ) from None
-    if value and not isinstance(value, list):
+    if value and not isinstance(value, list) and not _is_missing(value):
         raise row.fault(f"{column!r} must be a list, not {type(value).__name__}.")
     return value if isinstance(value, list) else []
 
@@ -95,44 +117,63 @@ def _turn(row: Row, entry: object) -> _Turn:
     # Parquet gives every turn all the keys of any turn, with null for those that it lacked.
     fields = {k: v for k, v in entry.items() if v is not None} if isinstance(entry, dict) else {}
     speaker = fields.pop("role", None) or fields.pop("from", None)
-    has_content = isinstance(entry, dict) and entry.keys() & {"content", "value", "tool_calls"}
+    has_content = isinstance(entry, dict) and entry.keys() & {
+        "content",
+        "value",
+        "tool_calls",
+        "function_call",
+    }
     if speaker is None or not has_content:
         raise row.fault(
             f"a turn needs 'role' and 'content', or 'from' and 'value', but one is {entry!r:.100}."
         )
     role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
-        raise row.fault(f"the role {speaker!r} is unknown. Use one of: {listing(_ROLES, 7)}.")
+        raise row.fault(
+            f"the role {speaker!r} is unknown. Use one of: {listing(_ROLES, len(_ROLES))}."
+        )
     content = fields.pop("content", fields.pop("value", None))
     if isinstance(content, list):
         content = "".join(_text_part(row, part) for part in content)
-    weight = fields.pop("weight", 1)
-    if weight not in (0, 1):
-        raise row.fault(f"a turn's weight must be 0 or 1, not {weight!r}.")
-    if calls := fields.pop("tool_calls", None):
-        fields["tool_calls"] = [_call(row, call) for call in _listed(row, "tool_calls", calls)]
+    weights = [fields.pop(key) for key in _WEIGHTS if key in fields]
+    if odd := [weight for weight in weights if weight not in (0, 1)]:
+        raise row.fault(f"a turn's weight must be 0 or 1, not {odd[0]!r}.")
+    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
+    if speaker == "function_call":  # ShareGPT's, whose value is the JSON of one call or of several.
+        calls, content = content, None
+    if calls:
+        fields["tool_calls"] = _calls(row, calls)
     message = {**fields, **_said(row, role, content).message}
     is_answer = role == ASSISTANT and (content is not None or bool(calls))
-    return _Turn(message, is_answer and weight == 1)
+    return _Turn(message, is_answer and all(weights))
 
 
 def _text_part(row: Row, part: object) -> str:
-    if not isinstance(part, dict) or part.get("type") != "text" or "text" not in part:
+    fields = part if isinstance(part, dict) and part.get("type") == "text" else {}
+    text = fields.get("text", fields.get("value"))
+    if text is None:
         raise row.fault(
             f"a turn's content holds {part!r:.100}. Only text is read, as a string or as parts "
             "with the type 'text' and the key 'text'."
         )
-    return row.as_text(part["text"], _QUOTE_IT)
+    return _text(row, text)
 
 
-def _call(row: Row, call: Any) -> Any:
-    """OpenAI's files hold a call's arguments as JSON, where templates expect an object."""
+def _calls(row: Row, given: Any) -> list[Message]:
+    """As templates expect them: each under the key "function", with its arguments as an object."""
     try:
-        function = call.get("function") or call
-        if isinstance(function.get("arguments"), str):
-            function["arguments"] = json.loads(function["arguments"])
-    except (AttributeError, ValueError):
+        decoded = json.loads(given) if isinstance(given, str) else given
+        calls = [
+            call if call.get("function") else {"type": "function", "function": call}
+            for call in (decoded if isinstance(decoded, list) else [decoded])
+        ]
+        for function in (call["function"] for call in calls):
+            if not isinstance(function["name"], str):
+                raise TypeError
+            if isinstance(function.get("arguments"), str):
+                function["arguments"] = json.loads(function["arguments"])
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise row.fault(
-            f"a tool call needs a 'name' and 'arguments' in JSON, but one is {call!r:.100}."
+            f"a tool call needs a 'name', and 'arguments' in JSON, but a turn has {given!r:.100}."
         ) from None
-    return call
+    return calls

@@ -44,7 +44,8 @@ def _pieces(path: Path) -> Iterator[str]:
                 line += piece.endswith("\n")
     except UnicodeError:
         raise UsageError(
-            f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
+            f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8, "
+            "and either uncompressed or gzipped."
         ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {error}.") from error
@@ -64,6 +65,11 @@ def lines(path: Path) -> Iterator[str]:
 def json_rows(path: Path) -> Iterator[Row]:
     """Of JSON Lines, or of one array however it is spread over lines."""
     opening = next(filter(None, map(str.strip, _pieces(path))), "")
+    if opening == "{":
+        raise UsageError(
+            f"{path} has an object that is spread over lines. Write one JSON object on each line, or "
+            "one array of them with nothing around it."
+        )
     return _array_items(path) if opening.startswith("[") else _json_lines(path)
 
 

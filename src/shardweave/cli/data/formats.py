@@ -14,9 +14,10 @@ _TEXT_COLUMNS = ("text", "content", "body", "document", "sentence")
 _TURN_COLUMNS = ("messages", "conversations")
 # The columns that a format needs, and those that it also reads.
 _PAIRS = {
-    "prompt-completion": (("prompt", "completion"), ("system",)),
-    "alpaca": (("instruction", "output"), ("input", "system", "history")),
+    "prompt-completion": (("prompt", "completion"), ()),
+    "alpaca": (("instruction", "output"), ("input", "history")),
 }
+_EXTRAS = ("system", "tools")  # Every chat format reads them.
 KNOWN_COLUMNS = (*_TEXT_COLUMNS, *_TURN_COLUMNS, "prompt", "instruction")
 
 _SAMPLED_ROWS = 100
@@ -37,6 +38,7 @@ class Format(NamedTuple):
     name: str  # As --format takes it.
     columns: tuple[str, ...] = ()  # None are named if the rows are bare text.
     also: tuple["Format", ...] = ()  # Chat formats that hold the same as a column of text.
+    unused: tuple[str, ...] = ()  # The other columns.
 
     @property
     def is_chat(self) -> bool:
@@ -108,9 +110,7 @@ def choose(rows: Iterator[Row], choice: Choice) -> Format | None:
     if not isinstance(first.content, dict):
         found = [Format(TEXT)]
     elif column:
-        value, name = first.cell(column), str(find_name(first.columns, [column]))
-        turns = None if wanted == TEXT else _turns_format(name, value)
-        found = [turns or Format(TEXT, (name,))]
+        found = [_named_format(first, column, wanted)]
     else:
         found = _candidates(first, rows, choice)
     matching = [each for each in found if wanted in (None, each.name)]
@@ -122,7 +122,21 @@ def choose(rows: Iterator[Row], choice: Choice) -> Format | None:
         )
     if len(matching) > 1:
         raise _in_doubt(first, matching)
-    return matching[0]
+    chosen = matching[0]
+    extras = (find_name(first.columns, [name]) for name in _EXTRAS if chosen.is_chat)
+    used = {*chosen.columns, *extras}
+    return chosen._replace(unused=tuple(name for name in first.columns if name not in used))
+
+
+def _named_format(row: Row, column: str, wanted: str | None) -> Format:
+    """--column names one column, or with commas those of a prompt and then that of its completion."""
+    given = [column] if find_name(row.columns, [column]) else column.split(",")
+    values = [row.cell(name) for name in given]
+    names = tuple(str(find_name(row.columns, [name])) for name in given)
+    if len(names) > 1:
+        return Format("prompt-completion", names)
+    turns = None if wanted == TEXT else _turns_format(names[0], values[0])
+    return turns or Format(TEXT, names)
 
 
 def _candidates(first: Row, rest: Iterator[Row], choice: Choice) -> list[Format]:
@@ -165,7 +179,7 @@ def _only_column_of_words(first: Row, rest: Iterator[Row]) -> str:
         if letters[name] == max(letters.values()) and (name in prose or not nested):
             return name
     raise first.fault(
-        "cannot tell which column holds the text. Pass --column with one of: "
-        f"{listing(map(repr, first.columns), 12)}. Conversations need a list of turns with 'role' "
-        "and 'content', or the columns 'prompt' and 'completion', or 'instruction' and 'output'."
+        f"cannot tell which column holds the text. They are {listing(map(repr, first.columns), 12)}. "
+        "Pass --column with one of them, or to train on answers with two, as in --column "
+        "question,answer."
     )

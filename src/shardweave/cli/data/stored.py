@@ -11,11 +11,19 @@ from numpy.typing import NDArray
 
 TOKEN = np.dtype("<u4")
 SCORED = np.uint32(2**31)
+_SCANNED_AT_ONCE = 2**22
 
 
 def read_tokens(path: Path) -> NDArray[np.uint32]:
     """They stay on disk until they are used."""
     return np.memmap(path, TOKEN, "r") if path.stat().st_size else np.empty(0, TOKEN)
+
+
+def highest_token(tokens: NDArray[np.uint32]) -> int:
+    starts = range(0, len(tokens), _SCANNED_AT_ONCE)
+    return max(
+        (int((tokens[at : at + _SCANNED_AT_ONCE] & ~SCORED).max()) for at in starts), default=0
+    )
 
 
 def conversations_ending(lengths: bytes | bytearray) -> bytes:
@@ -26,9 +34,9 @@ class Conversations:
     """The conversations of one file, by their index."""
 
     def __init__(self, path: Path) -> None:
-        self._numbers = read_tokens(path)
-        count = int(self._numbers[-1])
-        self.lengths = np.array(self._numbers[-1 - count : -1], np.int64)
+        numbers = read_tokens(path)
+        end = -1 - int(numbers[-1])
+        self.tokens, self.lengths = numbers[:end], np.array(numbers[end:-1], np.int64)
         self._ends = np.cumsum(self.lengths)
 
     def __len__(self) -> int:
@@ -36,4 +44,4 @@ class Conversations:
 
     def __getitem__(self, index: int) -> NDArray[np.uint32]:
         end = self._ends[index]
-        return self._numbers[end - self.lengths[index] : end]
+        return self.tokens[end - self.lengths[index] : end]

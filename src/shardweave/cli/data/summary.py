@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 _EXAMPLE_TOKENS = 60  # Of text.
 _MOST_STRETCHES = 6  # Scored or not, of a conversation.
 _LONGEST_STRETCH = 300  # In characters.
+_REMARKS = {
+    "unanswered": ("conversation", "{} dropped for having no answer."),
+    "empty": ("empty answer", "In {}, only the end of the turn is scored."),
+    "shortened": ("answer", "The chat template leaves out a part of {}, such as reasoning."),
+    "without tools": ("conversation", "The chat template leaves out the tools of {}."),
+}
 
 
 def _format(format: Format, kind: str) -> str:
@@ -33,6 +39,8 @@ def origin(dataset: Dataset) -> list[str]:
     files = f"{len(names):,} files ({listing(names, 3)})" if len(names) > 1 else names[0]
     found = dict.fromkeys(_format(format, part.kind) for part, format in dataset.parts.items())
     lines = [f"{files}, read as {'; '.join(found)}."]
+    if unused := dict.fromkeys(name for format in dataset.parts.values() for name in format.unused):
+        lines.append(f"Not used: {listing(map(repr, unused), 12)}.")
     for other in dict.fromkeys(each for format in dataset.parts.values() for each in format.also):
         lines.append(
             f"It holds the same as conversations. To score only their answers, pass {other.flag}."
@@ -55,10 +63,9 @@ def amounts(dataset: Dataset, counts: Counter[str], seq_len: int) -> list[str]:
         )
     else:
         lines.append(f"No answer is cut or dropped at --seq-len {seq_len}.")
-    if counts["unanswered"]:
-        lines.append(
-            f"{counted(counts['unanswered'], 'conversation')} dropped for having no answer."
-        )
+    for key, (noun, remark) in _REMARKS.items():
+        if counts[key]:
+            lines.append(remark.format(counted(counts[key], noun)))
     return lines
 
 

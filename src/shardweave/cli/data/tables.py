@@ -54,7 +54,10 @@ def _header(path: Path, column: str | None) -> _Line:
     if not opening:
         raise UsageError(f"{path} is empty.")
     for index, line in enumerate(opening):
-        if find_name(line.cells, [column] if column else formats.KNOWN_COLUMNS) is None:
+        if (
+            find_name(line.cells, [column, *column.split(",")] if column else formats.KNOWN_COLUMNS)
+            is None
+        ):
             continue
         as_wide = [above for above in opening[:index] if len(above.cells) >= len(line.cells)]
         if as_wide and not line.holds_names:

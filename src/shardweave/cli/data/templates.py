@@ -17,14 +17,17 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 PLAIN = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ bos_token or '' }}{% if tools %}Tools:\n{{ tools | tojson }}{{ '\n' }}{% endif %}"
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
     "{{ eos_token if message.role == 'assistant' else '\n' }}"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{{ '\n' }}{% endif %}"
 )
 # Of Unicode's last private plane, so that no text begins or ends as they do.
 _PLACEHOLDER, _NEIGHBOUR = "\U0010fff0", "\U0010fff1"
 _LONGEST_CLOSING = 200
+_LONGEST_CHANCE_MATCH = 20
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _REMEDY = "Change the conversation, or pass another --chat-template."
 
 
@@ -38,6 +41,8 @@ class Span(NamedTuple):
 class Rendered(NamedTuple):
     text: str
     answers: list[Span]  # Each with its end of turn.
+    lacks_tools: bool  # Whether the template has left out their definitions.
+    shortened: int  # How many answers it has left a part out of, such as their reasoning.
 
 
 class _Difference(NamedTuple):
@@ -62,6 +67,15 @@ def _replaced(conversation: Conversation, changes: dict[int, Message]) -> Conver
     return conversation._replace(messages=messages)
 
 
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+
+
+def _is_shortened(answer: Message, written: str) -> bool:
+    parts = (answer.get(key) for key in ("content", *_REASONING))
+    return len(written) < sum(len(part.strip()) for part in parts if isinstance(part, str))
+
+
 class Template:
     """A tokenizer's chat template. Transformers runs it in Jinja's sandbox."""
 
@@ -70,15 +84,32 @@ class Template:
         special = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
         longest_first = sorted(special, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        messages = [{"role": "user", "content": "?"}, {"role": ASSISTANT, "content": _PLACEHOLDER}]
-        probe = Conversation(messages, [1], None, "A question and its answer")
-        text = self._text(probe)
+        question, answer = (
+            {"role": "user", "content": "?"},
+            {"role": ASSISTANT, "content": _PLACEHOLDER},
+        )
+        self._closing = self._after_answer([question, answer])
+        self._missing_closing = ""
+        # Some models end an answer by opening the user's turn, which their last answer then lacks.
+        if not self._closing:
+            opening = self._special.match(self._after_answer([question, answer, question]))
+            self._closing = self._missing_closing = opening[0] if opening else ""
+
+    def _after_answer(self, messages: list[Message]) -> str:
+        try:
+            text = str(self._tokenizer.apply_chat_template(messages, tokenize=False))
+        except Exception as error:  # A template may raise anything.
+            line = f" in line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise UsageError(
+                f"The chat template fails{line} even on one question and its answer, with "
+                f"{_described(error)}. Mend it, or pass another --chat-template."
+            ) from None
         if text.count(_PLACEHOLDER) != 1:
             raise UsageError(
                 "The chat template must write the content of each of `messages` once. Pass another "
                 "--chat-template."
             )
-        self._closing = text.partition(_PLACEHOLDER)[2]  # What follows the last answer.
+        return text.partition(_PLACEHOLDER)[2]
 
     @property
     def end_of_turn(self) -> str | None:
@@ -89,7 +120,37 @@ class Template:
     def render(self, conversation: Conversation) -> Rendered:
         text = self._text(conversation)
         answers = [self._answer(conversation, text, index) for index in conversation.answers]
-        return Rendered(text, answers)
+        self._check_context(conversation, text)
+        lacks_tools = bool(conversation.tools) and text == self._text(
+            conversation._replace(tools=None)
+        )
+        shortened = sum(
+            _is_shortened(conversation.messages[index], text[start:end])
+            for index, (start, end) in zip(conversation.answers, answers)
+        )
+        # After a tool call it is not the user's turn.
+        if (
+            answers
+            and answers[-1].end == len(text)
+            and "tool_calls" not in conversation.messages[-1]
+        ):
+            text += self._missing_closing
+            answers[-1] = Span(answers[-1].start, len(text))
+        return Rendered(text, answers, lacks_tools, shortened)
+
+    def _check_context(self, conversation: Conversation, text: str) -> None:
+        """Many templates pass over a role that they do not know. Its answer would have no ground."""
+        for index, message in enumerate(conversation.messages):
+            content = message["content"].strip()
+            is_surely_there = len(content) > _LONGEST_CHANCE_MATCH and content in text
+            if message["role"] == ASSISTANT or not content or is_surely_there:
+                continue
+            marked = _replaced(conversation, {index: {**message, "content": _NEIGHBOUR}})
+            if self._text(marked) == text:
+                raise UsageError(
+                    f"{conversation.where}: the chat template leaves out message {index + 1}, whose "
+                    f"role is {message['role']!r}. {_REMEDY}"
+                )
 
     def _text(self, conversation: Conversation) -> str:
         try:
@@ -98,8 +159,7 @@ class Template:
             )
         except Exception as error:  # A template may raise anything.
             raise UsageError(
-                f"{conversation.where}: the chat template fails with {type(error).__name__}: "
-                f"{str(error).rstrip('.')}. {_REMEDY}"
+                f"{conversation.where}: the chat template fails with {_described(error)}. {_REMEDY}"
             ) from None
         return str(text)
 
@@ -123,7 +183,7 @@ class Template:
             if content and text.endswith(content, 0, end):
                 start = min(start, end - len(content))
         for call in message.get("tool_calls", ()):
-            if str((call.get("function") or call).get("name")) not in text[start:end]:
+            if call["function"]["name"] not in text[start:end]:
                 raise self._lost(conversation, index, "leaves out the tool calls of")
         if after.strip():  # This turn ends in its own way, which is a part of the difference.
             return Span(start, end)

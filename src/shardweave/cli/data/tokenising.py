@@ -156,7 +156,8 @@ def _encode_chat(
         if not conversation.answers:
             counts["unanswered"] += 1
             continue
-        tokens = np.concatenate(list(_marked(tokenizer, *template.render(conversation))))
+        rendered = template.render(conversation)
+        tokens = np.concatenate(list(_marked(tokenizer, rendered.text, rendered.answers)))
         scored = np.flatnonzero(tokens & SCORED)
         within = int(np.searchsorted(scored, seq_len))
         counts["scored lost"] += len(scored) - within
@@ -165,6 +166,12 @@ def _encode_chat(
             continue
         counts["cut"] += within < len(scored)
         counts["scored"] += within
+        counts["without tools"] += rendered.lacks_tools
+        counts["shortened"] += rendered.shortened
+        answers = (conversation.messages[index] for index in conversation.answers)
+        counts["empty"] += sum(
+            not each["content"].strip() and "tool_calls" not in each for each in answers
+        )
         kept.append(tokens[:seq_len].copy())
     lengths = np.array([len(tokens) for tokens in kept], TOKEN)
     counts.update(conversations=len(kept), tokens=int(lengths.sum()))
