@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from cli import chatting
 from cli.chatting import PROSE, conversations, opened, plain_loss, turns, write_lines
 from shardweave import ShardweaveError
-from shardweave.cli import language
+from shardweave.cli import architectures, language
 from shardweave.cli.data import packing, seams, summary, tokenising
 from shardweave.cli.data.batches import IGNORED
 from shardweave.cli.data.sequences import Sequences
@@ -193,7 +193,7 @@ def test_the_loss_is_that_of_each_conversation_alone(tmp_path, name):
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     tokenizer, chats = chatting.tokenizer(), conversations(9)
     tokenise(tmp_path, [{"messages": each} for each in chats], tokenizer, 192)
-    collator = packing.Collator(192, 2, language.may_pack(model))
+    collator = packing.Collator(192, 2, architectures.may_pack(model))
 
     def evaluate(rows):
         total, weight = language.loss(model, collator(rows, WHOLE).own)

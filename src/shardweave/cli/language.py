@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import shutil
 import tempfile
@@ -211,36 +210,6 @@ def _can_stream(model: PreTrainedModel, weights: Path) -> bool:
         return Weights(model, weights).can_fill_model()
     except NotStreamable:
         return False
-
-
-def layer_kinds(config: PreTrainedConfig) -> list[str]:
-    layers = getattr(config, "num_hidden_layers", 0)
-    return getattr(config, "layer_types", None) or ["full_attention"] * layers
-
-
-def short_rope_limit(config: PreTrainedConfig) -> int | None:
-    """LongRoPE switches to other frequencies for a whole batch, once a position is past this."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):  # There may be one set for each kind of layer.
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            return int(each["original_max_position_embeddings"])
-    return None
-
-
-def may_pack(model: Any) -> bool:
-    """Whether it is built so that `position_ids` could keep the sequences of one row apart.
-
-    A trial alone would not do: with new weights, what leaks through a convolution is lost in rounding.
-    """
-    base = model.get_base_model() if hasattr(model, "peft_config") else model
-    return (
-        "position_ids" in inspect.signature(base.forward).parameters
-        and set(layer_kinds(base.config.get_text_config()))
-        <= {"full_attention", "sliding_attention"}
-        and type(base.config)
-        not in transformers.MODEL_FOR_MASKED_LM_MAPPING  # RoBERTa counts from 2.
-        and not any(isinstance(module, torch.nn.Conv1d) for module in base.get_decoder().modules())
-    )
 
 
 def loss(model: Any, batch: Tensor | Labelled) -> tuple[Tensor, Tensor | int]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from shardweave.cache import digest
-from shardweave.cli import language, rewinding
+from shardweave.cli import architectures, language, rewinding
 from shardweave.cli.data import files, packing, summary, templates, tokenising
 from shardweave.cli.data.datasets import Dataset
 from shardweave.cli.data.formats import Choice
@@ -226,7 +226,7 @@ class _Preparation:
                     f"{highest}, but {name} has embeddings for only {config.vocab_size}. Call its "
                     "resize_token_embeddings, and save it again."
                 )
-        limit = language.short_rope_limit(config)
+        limit = architectures.short_rope_limit(config)
         if stored and limit and stored.lengths.min() <= limit < self.seq_len:
             raise UsageError(
                 f"{name} encodes positions in another way in rows of over {limit} tokens, so shorter "

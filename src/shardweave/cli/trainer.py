@@ -5,7 +5,6 @@ import operator
 import os
 import signal
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict
 
@@ -14,9 +13,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardweave import api
-from shardweave.checkpoint.loading import load
-from shardweave.checkpoint.saving import finish_saves, save
-from shardweave.cli import language, results, rewinding, utilisation
+from shardweave.checkpoint.saving import finish_saves
+from shardweave.cli import architectures, language, results, rewinding, utilisation
 from shardweave.cli.data import packing
 from shardweave.cli.data.batches import Batch, Batches
 from shardweave.cli.data.sequences import Sequences
@@ -24,9 +22,10 @@ from shardweave.cli.display import Display
 from shardweave.cli.preparation import prepare
 from shardweave.cli.reporting import Reporter
 from shardweave.cli.runs import Metrics, Run, write_atomically
+from shardweave.cli.saves import Saves
 from shardweave.cli.settings import Arithmetic, Settings
 from shardweave.devices.peaks import peak_tflops
-from shardweave.errors import CheckpointError, PlanError, ShardweaveError, UsageError
+from shardweave.errors import PlanError, ShardweaveError, UsageError
 from shardweave.mesh import data_rank, init
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.report.units import counted
@@ -109,7 +108,6 @@ class Trainer:
                 raise UsageError(
                     f"This host cannot see {self.run.tokens}. Put --output on a shared file system."
                 )
-            self.signature = self.run.signature()
             built = language.build(settings.model, settings.lora_rank)
         self.model, self.is_pretrained = built.model, built.is_pretrained
         self.work = utilisation.work_of(self.model)
@@ -120,7 +118,7 @@ class Trainer:
         self.data: Batches
         if self.run.is_chat():
             collator = packing.Collator(
-                self.run.seq_len(), settings.global_batch, language.may_pack(self.model)
+                self.run.seq_len(), settings.global_batch, architectures.may_pack(self.model)
             )
             self.step = self._parallelize(built.weights, collator([], self.data_rank))
             self.data = self._pack(collator)
@@ -131,6 +129,7 @@ class Trainer:
             self.step = self._parallelize(built.weights, self.data.for_step(1, self.data_rank))
         self.steps = settings.step_count(self.data.steps_per_epoch)
         self.optimizer = _adamw(self.model, settings.weight_decay)
+        self.saves = Saves(self.run, self.mesh, self.model, self.optimizer, settings.keep)
         self.done = 0  # Steps, the skipped ones included.
         self.skipped_in_a_row = 0
         self.is_signalled = False
@@ -198,52 +197,6 @@ class Trainer:
             )
         return data
 
-    def _resume(self) -> None:
-        """Load the newest checkpoint that loads. If this raises, the run's folder is unchanged."""
-        resumption = self.run.resumption()
-        resumption = self.mesh.control.share("looking for checkpoints", resumption)[0]
-        unloadable: dict[int, CheckpointError] = {}
-        for candidate in resumption["candidates"]:
-            try:
-                self.done = self._load(candidate["path"])
-                break
-            except CheckpointError as error:
-                unloadable[candidate["step"]] = error
-        if not self.done and not resumption["may_start_afresh"]:
-            raise self._refusal_to_start_afresh(unloadable)
-        if self.done > self.steps:
-            raise UsageError(
-                f"{self.run.folder} is already at step {self.done}. Raise --steps or --epochs to go on."
-            )
-        with self.mesh.control.together("resuming"):
-            if self.is_rank0:
-                for step, reason in unloadable.items():
-                    self.display.say(f"Skipping the checkpoint of step {step}. {reason}")
-                    self.display.say(f"It is kept as {self.run.set_aside(step)}.")
-                self.run.rewind_metrics(self.done)
-        if self.done:
-            self.display.say(f"Resuming after step {self.done}.")
-
-    def _refusal_to_start_afresh(self, unloadable: Mapping[int, CheckpointError]) -> Exception:
-        if unloadable:
-            return CheckpointError(
-                f"No checkpoint of {self.run.folder} loads, and all are left as they are. "
-                f"{unloadable[max(unloadable)]} To start afresh, choose another --output."
-            )
-        return UsageError(
-            f"{self.run.folder} has no checkpoint, and starting afresh would overwrite "
-            f"{self.run.model}. To train that further, pass it as --model, with another --output."
-        )
-
-    def _load(self, path: str) -> int:
-        """Returns the checkpoint's step."""
-        extra = load(path, self.model, self.optimizer)
-        has_step = isinstance(extra, dict) and "step" in extra
-        # The first release's checkpoints do not name their run.
-        if not has_step or extra.get("run", self.signature) != self.signature:
-            raise CheckpointError(f"{path} was saved by another run.")
-        return int(extra["step"])
-
     def _evaluate(self, batch: Batch) -> float:
         self.model.eval()
         loss = float(self.step.evaluate(batch.own))
@@ -293,22 +246,6 @@ class Trainer:
             row["model_flops_utilisation"] = self.work.flops(batch.lengths) / possible
         return row
 
-    def _save(self, wait: bool) -> None:
-        finish_saves()
-        self._prune()
-        if self.is_rank0:
-            self.run.note_save(self.done)
-        path, extra = self.run.checkpoint(self.done), {"step": self.done, "run": self.signature}
-        save(path, self.model, self.optimizer, extra, asynchronous=not wait)
-        if wait:
-            self._prune()
-
-    def _prune(self) -> None:
-        """Only while no save is in progress."""
-        if self.is_rank0:
-            self.run.note_saves_finished()
-            self.run.prune(self.done, self.settings.keep)
-
     def _on_signal(self, *_: object) -> None:
         self.is_signalled = True
 
@@ -342,7 +279,7 @@ class Trainer:
     def train(self) -> None:
         """Resume, train to the last step and write the model. On a signal, save and stop early."""
         settings = self.settings
-        self._resume()
+        self.done = self.saves.resume(self.steps)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         reporter = Reporter(self.run, self.steps, settings.tensorboard) if self.is_rank0 else None
@@ -369,7 +306,7 @@ class Trainer:
                     show(row)
                 self._raise_if_diverged(row)
                 if is_saved:
-                    self._save(wait=is_last or is_stopped)
+                    self.saves.save(self.done, wait=is_last or is_stopped)
                 if is_stopped:
                     self.display.say(
                         f"Stopped and saved after step {self.done}. Run the same command to resume."

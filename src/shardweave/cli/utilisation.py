@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from shardweave.cli.language import layer_kinds
+from shardweave.cli.architectures import layer_kinds
 
 _WITHOUT_ATTENTION = ("linear_attention", "conv", "mlp", "moe")
 
