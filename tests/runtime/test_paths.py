@@ -2,6 +2,7 @@
 
 import models
 import pytest
+import torch
 from internals import captures
 from ranks import on_ranks, rank
 from reference import Twins
@@ -75,6 +76,41 @@ def test_stages_that_take_different_paths_are_refused():
     skips[0] = bool(rank())
     with pytest.raises(RankError, match="Stages take different paths"):
         step(x)
+
+
+class Unordered(models.Stack):
+    """Each rank makes two values in another order, as it would in a loop over a set of strings."""
+
+    def __init__(self, is_read_together):
+        super().__init__(4)
+        self.is_read_together = is_read_together
+        self.register_buffer("near", torch.rand(8))
+        self.register_buffer("far", torch.rand(8))
+
+    def forward(self, x):
+        kinds = ("near", "far") if rank() else ("far", "near")
+        made = {kind: x * getattr(self, kind) for kind in kinds}
+        for index, layer in enumerate(self.layers):
+            if self.is_read_together:
+                x = layer(x) + made["near"] - made["far"]
+            else:
+                x = layer(x) + made["far" if index % 2 else "near"]
+        return x
+
+
+@pytest.mark.parametrize("is_read_together", [False, True])
+@on_ranks(2)
+def test_stages_may_trace_independent_values_in_any_order(is_read_together):
+    x = models.features(4)
+    twins = Twins(
+        "parallelize",
+        Unordered(is_read_together),
+        models.mean_square,
+        x,
+        sw.init(pipeline=2),
+        microbatches=2,
+    )
+    twins.check()
 
 
 @on_ranks(2)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from shardweave.errors import PlanError
 from shardweave.ir import Graph, GraphInput, Returned, StateUpdate
+from shardweave.ir.crossings import crossings
 from shardweave.ir.regions import Edge, Regions
 from shardweave.plan.program import Message, Program
 from shardweave.plan.workload import Part
@@ -30,15 +31,12 @@ class Executable:
         }
         # The user's outputs in their order, each with the pipeline rank that makes it.
         self.returned = {o: makers[o] for o in graph.outputs if isinstance(o, Returned)}
-        crossing: dict[Message, set[Edge]] = defaultdict(set)
-        for part, region in regions.items():
-            for edge in region.edges:
-                source = program.rank_of[edge.producer.segment]
-                crossing[Message(edge.producer, source, program.rank_of[part.segment])].add(edge)
-        self.messages = {
-            message: sorted(crossing[message], key=lambda edge: edge.value.number)
-            for message in program.messages
-        }
+        contents: dict[Message, list[Edge]] = defaultdict(list)
+        for edge, crossing in crossings(regions).items() if program.messages else ():
+            source = program.rank_of[edge.producer.segment]
+            for target in {program.rank_of[segment] for segment in crossing.readers}:
+                contents[Message(edge.producer, source, target)].append(edge)
+        self.messages = {message: contents[message] for message in program.messages}
         # How many regions and sends on this rank read each edge. The last one frees it.
         self.readers = Counter(edge for each in compiled.values() for edge in each.region.edges)
         for message, edges in self.messages.items():

@@ -18,7 +18,8 @@ from shardweave.capture.example import CaptureTarget
 from shardweave.capture.graph_cache import GraphCache
 from shardweave.capture.on_use import NewlyWatched
 from shardweave.ir import Graph
-from shardweave.ir.regions import Region, Regions, cut, spread
+from shardweave.ir.crossings import Crossing, crossings
+from shardweave.ir.regions import Edge, Region, Regions, cut, spread
 from shardweave.passes.context import Context
 from shardweave.plan.machine import Device
 from shardweave.plan.workload import Costs
@@ -55,17 +56,18 @@ class PreparedGraph:
         assert list(self.segments) == self.graph.segments
         return Path.of(self.graph, self.regions_at("none"))
 
+    @functools.cached_property
+    def _crossings(self) -> dict[Edge, Crossing]:
+        return crossings(self.regions_at("none"))
+
     def crossing(self, sizes: Sizes) -> str:
         """A digest of what passes between segments. Stages must agree on it, to read each other."""
         if sizes not in self._crossing:
-            edges = {
-                (edge.value.number, edge.producer, part.segment): edge.value.meta
-                for part, region in self.regions_at("none").items()
-                for edge in region.edges
-                if edge.producer.segment != part.segment
-            }
-            # Without the values' numbers, and the device, which differs between ranks.
-            listed = [(key[1:], edges[key].concrete(sizes)[:3]) for key in sorted(edges)]
+            # Without the device, which differs between ranks.
+            listed = [
+                (each, edge.value.meta.concrete(sizes)[:3])
+                for edge, each in self._crossings.items()
+            ]
             self._crossing[sizes] = digest(listed)
         return self._crossing[sizes]
 
