@@ -86,7 +86,6 @@ def train(folder):
     """Runs the command, and shows only its held-out losses. All that it says goes to a log."""
     flags = "--config settings.toml --data train.jsonl --eval-data test.jsonl"
     print(f"In {folder}:\n  shardweave train {flags}\n")
-    print("The loss on numbers that it is never shown. Lower is better.", flush=True)
     command = [sys.executable, "-m", "shardweave", "train", *flags.split()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     said = []
@@ -95,11 +94,12 @@ def train(folder):
             said.append(line)
             words = line.split()
             if line.startswith("Held-out loss before"):
+                print("The loss on numbers that it is never shown. Lower is better.")
                 print(f"  at the start     {words[-1]}", flush=True)
             elif line.startswith("step") and "held-out loss" in line:
                 print(f"  step {words[1]:<11} {words[-1]}", flush=True)
             elif line.startswith("Resuming"):
-                print(f"  {line.strip()} To start again, delete {folder}.", flush=True)
+                print(f"It has been trained before. To start again, delete {folder}.", flush=True)
     (folder / "log.txt").write_text("".join(said))
     if process.returncode:
         sys.exit("".join(said[-10:]))
@@ -140,7 +140,7 @@ def main():
         is_right = answer == in_words(number)
         right += is_right
         if index < SHOWN:
-            print(f"  Spell {number:<9,} {answer}{'' if is_right else '  (wrong)'}")
+            print(f"  Spell {number:<9,} {'right' if is_right else 'wrong'}  {answer}")
     print(f"\n{right} of {QUESTIONS} answers are right ({right / QUESTIONS:.1%}).")
     print(
         f"That took {time.monotonic() - began:.0f} s. The loss curves are in {folder}/run/curves.html."

@@ -136,7 +136,14 @@ def test_an_array_is_read_item_by_item(tmp_path):
 
 def test_folders_and_globs_are_read_in_the_order_of_their_names(tmp_path):
     folder = tmp_path / "data [1]"
-    for name in ("b/c.jsonl", "a.jsonl", ".hidden.jsonl", "dataset_info.json"):
+    for name in (
+        "b/c.jsonl",
+        "a.jsonl",
+        ".hidden.jsonl",
+        "dataset_info.json",
+        "run/tokens.bin",
+        "run/metrics.jsonl",
+    ):
         write_lines(folder / name, [{"text": name}])
     (folder / "README.md").write_text("About")
     (folder / "empty.jsonl").touch()

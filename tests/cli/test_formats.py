@@ -95,7 +95,7 @@ def test_tools_and_their_arguments_are_decoded(tmp_path):
         ([{"messages": [{"role": "agent", "content": "b"}]}], "the role 'agent' is unknown"),
         ([{"messages": turns([{"type": "image"}], "b")}], "Only text is read"),
         ([{"messages": str(TURNS)}], "is not JSON"),
-        ([{"prompt": "Two and two?", "completion": 4.5}], "expected text, found float"),
+        ([{"prompt": "Two and two?", "completion": {"0": "4"}}], "expected text, found dict"),
     ],
 )
 def test_doubt_and_faults_are_refused_by_cause(tmp_path, rows, message):

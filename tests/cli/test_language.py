@@ -4,7 +4,7 @@ import pytest
 import torch
 from pretrained import llama, mixtral, randomised, tensors_in
 from reference import close
-from transformers import BertConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BertConfig
 
 from shardweave import ShardweaveError
 from shardweave.cli import language
@@ -42,3 +42,18 @@ def test_an_encoder_is_refused_until_it_is_made_causal(tmp_path):
         language.configuration(str(tmp_path))
     BertConfig(is_decoder=True).save_pretrained(tmp_path)
     assert language.configuration(str(tmp_path)).is_decoder
+
+
+@pytest.mark.parametrize("kind", ["llama4_text", "phimoe"])
+def test_a_router_that_is_a_linear_layer_does_not_break_lora(kind):
+    sizes = {
+        "vocab_size": 31,
+        "hidden_size": 16,
+        "intermediate_size": 8,
+        "intermediate_size_mlp": 8,
+    }
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    base = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, **heads)).eval()
+    ids = torch.arange(4)[None]
+    expected = base(ids).logits
+    close(language.with_adapters(base, None, 2)(ids).logits, expected)

@@ -1,7 +1,9 @@
 """Flags, the file of settings, and going back to an earlier step."""
 
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from transformers import LlamaConfig, Phi3Config
@@ -14,6 +16,8 @@ from shardweave.cli.commands import app
 from shardweave.cli.preparation import prepare
 from shardweave.cli.reporting import Reporter
 from shardweave.cli.runs import Run
+
+CHECKPOINT = Path(__file__).parents[1] / "data" / "checkpoint-format-1"
 
 
 @pytest.fixture
@@ -64,8 +68,7 @@ def diverged(tmp_path):
     """Its loss blows up at step 5, and is not finite from step 7."""
     run = Run(tmp_path / "run")
     for step in (2, 4, 6):
-        run.checkpoint(step).mkdir(parents=True)
-        (run.checkpoint(step) / "manifest.json").touch()
+        shutil.copytree(CHECKPOINT, run.checkpoint(step))
     run.description.write_text(json.dumps({"lr": 1.0, "warmup": None, "clip": 1.0}))
     for step, loss in enumerate([5, 4, 3, 3, 900, 800, None, None], start=1):
         run.log({"step": step, "loss": loss, "skipped": loss is None}, durably=False)
@@ -99,6 +102,26 @@ def test_a_run_that_ends_badly_says_so(diverged, ending, warning):
     assert "--lr" not in reporter.verdict()
     reporter.log({"step": 2, "skipped": False} | ending, is_saved=False)
     assert warning in reporter.verdict()
+
+
+def test_a_run_does_not_go_back_to_a_damaged_checkpoint(parse, diverged):
+    next(diverged.checkpoint(2).rglob("*.bin")).write_bytes(b"")
+    assert rewinding.target(diverged, parse("lr = 0.1")) == 0
+    with pytest.raises(ShardweaveError, match=r"is damaged.*another --from-step"):
+        rewinding.target(diverged, parse("from-step = 2"))
+
+
+def test_other_held_out_data_makes_another_run(parse, tmp_path):
+    trained = write_lines(tmp_path / "a.jsonl", [{"prompt": "Hello", "completion": "Hi"}])
+    held_out = write_lines(tmp_path / "b.jsonl", [{"prompt": "Hello", "completion": "Good day"}])
+    settings = parse(
+        "", *map(str, ("--data", trained, "--eval-data", held_out, "--output", tmp_path / "run"))
+    )
+    for _ in range(2):
+        prepare(settings, ranks=1).close()
+    write_lines(held_out, [{"prompt": "Hello", "completion": "Good night"}])
+    with pytest.raises(ShardweaveError, match="with other --eval-data"):
+        prepare(settings, ranks=1)
 
 
 def test_a_sound_run_changes_its_rate_only_when_told_from_where(parse, diverged):

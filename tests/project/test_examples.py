@@ -17,7 +17,7 @@ def test_example(name):
 def test_the_demo_answers_nine_in_ten_rightly(tmp_path):
     output = execute(sys.executable, EXAMPLES / "demo.py", tmp_path)
     assert int(re.search(r"(\d+) of 200 answers are right", output)[1]) >= 180
-    assert "441,001   four hundred forty-one thousand one" in output
+    assert "441,001   right  four hundred forty-one thousand one" in output
     assert len(output.splitlines()) < 30
 
 

@@ -26,6 +26,18 @@ def short_rope_limit(config: PreTrainedConfig) -> int | None:
     return None
 
 
+def routers(model: torch.nn.Module) -> list[str]:
+    """The subclasses of `Linear` that return more than a product, which an adapter cannot add to."""
+    found = []
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and hasattr(module, "top_k"):
+            with torch.no_grad():
+                result = module(module.weight.new_zeros(1, module.in_features))
+            if not isinstance(result, torch.Tensor):
+                found.append(name)
+    return found
+
+
 def may_pack(model: Any) -> bool:
     """Whether it is built so that `position_ids` could keep the sequences of one row apart.
 

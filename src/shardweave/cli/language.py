@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from shardweave.cli import architectures
 from shardweave.cli.data.batches import IGNORED, Labelled
 from shardweave.cli.data.templates import Template
 from shardweave.errors import ShardweaveWarning, UsageError, listing, require
@@ -162,7 +163,11 @@ def build(name: str | None, lora_rank: int) -> Built:
 def with_adapters(base: PreTrainedModel, name: str | None, rank: int) -> PeftModel:
     peft = require("peft", "lora")
     adapters = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=architectures.routers(base) or None,
     )
     model: PeftModel = peft.get_peft_model(base, adapters)
     model.peft_config["default"].base_model_name_or_path = name

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import shutil
+import signal
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,7 +37,12 @@ def prepare(settings: Settings, ranks: int) -> IO[bytes]:
     # These two are called for their errors, which should come before any slow work.
     settings.layout(ranks)
     checked_schedule(settings.schedule, settings.pipeline, settings.microbatch_count)
-    return _Preparation(settings).run_all()
+    # By default SIGTERM would end the process at once, and leave gigabytes of tokens in TMPDIR.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        return _Preparation(settings).run_all()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _sources(settings: Settings, run: Run) -> list[Source]:

@@ -4,22 +4,28 @@ import itertools
 import shutil
 from pathlib import Path
 
+from shardweave.checkpoint.files import Checkpoint
 from shardweave.cli.runs import Metrics, Run
 from shardweave.cli.settings import ADJUSTABLE, Settings
-from shardweave.errors import UsageError, listing
+from shardweave.errors import CheckpointError, UsageError, listing
 
 _MOST_GROWTH = 2  # A loss of over so many times the first step's has blown up.
 
 
-def last_sound_step(run: Run) -> int:
-    """The newest checkpoint whose weights went on to give a reasonable loss, or else 0."""
+def sound_steps(run: Run) -> list[int]:
+    """The checkpoints whose weights went on to give a reasonable loss, the newest first."""
     losses = {row["step"]: row["loss"] for row in run.logged() if not row["skipped"]}
     limit = _MOST_GROWTH * next(filter(None, losses.values()), 0.0)
-    for step, _ in run.checkpoints():
-        following = losses.get(step + 1)
-        if following is not None and following <= limit:
-            return step
-    return 0
+    following = {step: losses.get(step + 1) for step, _ in run.checkpoints()}
+    return [step for step, loss in following.items() if loss is not None and loss <= limit]
+
+
+def _damage(run: Run, step: int) -> CheckpointError | None:
+    try:
+        Checkpoint(run.checkpoint(step)).verify()
+    except CheckpointError as error:
+        return error
+    return None
 
 
 def _is_not_finite(row: Metrics) -> bool:
@@ -42,7 +48,9 @@ def target(run: Run, settings: Settings) -> int | None:
     if step is None:
         is_changed = any(run.identity().get(key) != value for key, value in adjusted.items())
         has_diverged = is_changed and any(map(_is_not_finite, run.logged()[-1:]))
-        return last_sound_step(run) if has_diverged else None
+        if not has_diverged:
+            return None
+        return next((step for step in sound_steps(run) if not _damage(run, step)), 0)
     # The same command may be run again, as after a failure, and must then keep its progress.
     if run.rewinds()[-1:] == [{"step": step, "settings": adjusted}]:
         return None
@@ -52,6 +60,8 @@ def target(run: Run, settings: Settings) -> int | None:
             f"{run.folder} has no checkpoint of step {step}. Pass --from-step with one of: "
             f"{listing(map(str, known), 20)}."
         )
+    if step and (damage := _damage(run, step)):
+        raise CheckpointError(f"{damage} Nothing has changed. Pass another --from-step.")
     return step
 
 

@@ -162,7 +162,11 @@ class Trainer:
             arguments = self.model, language.loss, example.own, self.device_mesh
             return api.parallelize(*arguments, weights=weights, plan=plan, **options)
 
-        self.display.say("Capturing, planning and compiling the step.")
+        self.display.say(
+            "Capturing and planning the step."
+            if options["compile"] is False
+            else "Capturing, planning and compiling the step."
+        )
         try:
             step = parallelize(saved_plan)
         except PlanError:
@@ -267,7 +271,7 @@ class Trainer:
         if self.skipped_in_a_row == self.done:
             advice = "No step has changed the weights, so check those, or try --no-bf16."
         else:
-            sound = rewinding.last_sound_step(self.run)
+            sound = max(rewinding.sound_steps(self.run), default=0)
             advice = (
                 f"Run the command again with an --lr below "
                 f"{self.settings.peak_learning_rate(self.is_pretrained):g}, and it goes on from "
@@ -284,7 +288,7 @@ class Trainer:
             signal.signal(number, self._on_signal)
         reporter = Reporter(self.run, self.steps, settings.tensorboard) if self.is_rank0 else None
         epochs = self.steps / self.data.steps_per_epoch
-        passes = "1 epoch" if epochs == 1 else f"{epochs:,.2f} epochs"
+        passes = "1 epoch" if epochs == 1 else f"{epochs:.3g} epochs"
         self.display.say(f"Training for {counted(self.steps, 'step')}, or {passes}.")
         initial_loss = None if self.done else self._held_out_loss()
         if initial_loss is not None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -61,10 +62,12 @@ def _is_missing(value: object) -> bool:
 
 
 def _text(row: Row, value: object) -> str:
-    if type(value) is int:
+    if _is_missing(value):
+        return ""
+    if type(value) in (int, float):
         return str(value)
     remedy = "Save a record for each conversation, with its texts in quotes."
-    return "" if _is_missing(value) else row.as_text(value, remedy)
+    return row.as_text(value, remedy)
 
 
 def _said(row: Row, role: str, content: object) -> _Turn:
@@ -125,7 +128,7 @@ def _turn(row: Row, entry: object) -> _Turn:
     }
     if speaker is None or not has_content:
         raise row.fault(
-            f"a turn needs 'role' and 'content', or 'from' and 'value', but one is {entry!r:.100}."
+            f"a turn needs 'role' and 'content', or 'from' and 'value', but one is {reprlib.repr(entry)}."
         )
     role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
@@ -153,7 +156,7 @@ def _text_part(row: Row, part: object) -> str:
     text = fields.get("text", fields.get("value"))
     if text is None:
         raise row.fault(
-            f"a turn's content holds {part!r:.100}. Only text is read, as a string or as parts "
+            f"a turn's content holds {reprlib.repr(part)}. Only text is read, as a string or as parts "
             "with the type 'text' and the key 'text'."
         )
     return _text(row, text)
@@ -174,6 +177,6 @@ def _calls(row: Row, given: Any) -> list[Message]:
                 function["arguments"] = json.loads(function["arguments"])
     except (AttributeError, KeyError, TypeError, ValueError):
         raise row.fault(
-            f"a tool call needs a 'name', and 'arguments' in JSON, but a turn has {given!r:.100}."
+            f"a tool call needs a 'name', and 'arguments' in JSON, but a turn has {reprlib.repr(given)}."
         ) from None
     return calls

@@ -86,7 +86,14 @@ def _paths(location: str) -> list[Path]:
         )
     pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
     matches = sorted(map(Path, glob.glob(pattern, recursive=True)))
-    found = [each for each in matches if not each.is_dir() and not _NOT_DATA.fullmatch(each.name)]
+    runs = {
+        each.parent for each in matches if each.name == "tokens.bin"
+    }  # --output may lie within.
+    found = [
+        each
+        for each in matches
+        if not (each.is_dir() or _NOT_DATA.fullmatch(each.name)) and runs.isdisjoint(each.parents)
+    ]
     if not found:
         raise UsageError(
             f"There is no data file at {location}. Pass a file, a folder, a glob in quotes, or the "

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 PLAIN = (
     "{{ bos_token or '' }}{% if tools %}Tools:\n{{ tools | tojson }}{{ '\n' }}{% endif %}"
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
-    "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    "{% for call in message.tool_calls or [] %}"
+    "{{ '\n' if not loop.first }}{{ call.function | tojson }}{% endfor %}"
     "{{ eos_token if message.role == 'assistant' else '\n' }}"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{{ '\n' }}{% endif %}"
 )

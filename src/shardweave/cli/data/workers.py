@@ -23,6 +23,7 @@ def _start(function: Callable[[Any], Any], parent: int) -> None:
     _function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads did not survive the fork.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with(parent)
 
 
