@@ -18,6 +18,8 @@ def examine(folder, fault=None):
     own = rank()
     os.environ.update(SLURM_PROCID=os.environ.pop("RANK"), CXX="none")
     os.environ["SLURM_STEP_NUM_TASKS"] = os.environ.pop("WORLD_SIZE")
+    if fault is None:
+        checks._LAGGING = 0  # Or the verdict would depend on what else the machine is doing.
     if fault == "interface" and own:
         os.environ["GLOO_SOCKET_IFNAME"] = "nonesuch0"
     if fault == "size" and own:
