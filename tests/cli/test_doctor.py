@@ -81,3 +81,11 @@ def test_a_host_that_would_listen_on_loopback_is_told_which_interface_to_name():
 
 def test_links_are_timed_within_hosts_and_from_every_rank_to_another_host():
     assert sorted(checks._pairs("aabb")) == [(0, 1), (0, 2), (1, 3), (2, 3)]
+
+
+def test_a_link_far_below_the_median_gets_a_warning():
+    reports = [
+        checks._LinkReport(0, at, speed, 1e-5) for at, speed in enumerate([9e9, 1e9, 8e9], 1)
+    ]
+    found = checks._judge_links(reports, "within a host", 0, "")
+    assert [each.status for each in found] == [Status.OK, Status.WARNING, Status.OK]
