@@ -126,6 +126,11 @@ def test_columns_of_other_names_make_a_prompt_and_its_completion(tmp_path, name)
     assert summary.origin(dataset)[1] == "Not used: 'topic'."
 
 
+def test_an_answer_that_is_json_stays_text(tmp_path):
+    answer = '[{"role": "manager", "name": "A"}]'
+    assert read(tmp_path, {"prompt": "a", "completion": answer})[0].messages == turns("a", answer)
+
+
 def test_what_pandas_writes_for_an_empty_cell_is_missing(tmp_path):
     rows = [{"instruction": "a", "input": math.nan, "output": each} for each in ("b", math.nan)]
     first, second = read(tmp_path, *rows)

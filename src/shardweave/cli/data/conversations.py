@@ -20,6 +20,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "bot", "function_call"), ASSISTANT),
     **dict.fromkeys(("observation", "function", "ipython"), "tool"),
 }
+_CONTENT_KEYS = {"content", "value", "tool_calls", "function_call"}
 _WEIGHTS = ("weight", "loss_weight", "train")  # By each, some tools leave an answer unscored.
 
 
@@ -92,7 +93,10 @@ def _alpaca(row: Row) -> list[_Turn]:
 
 def _text_or_turns(row: Row, column: str, role: str) -> list[_Turn]:
     value = row.cell(column)
-    is_encoded_turns = is_encoded_list(value) and '"role"' in str(value)[:100]
+    # An answer may itself be JSON, so only the keys of turns make it a list of them.
+    is_encoded_turns = is_encoded_list(value) and all(
+        key in str(value) for key in ('"role"', '"content"')
+    )
     if isinstance(value, list) or is_encoded_turns:
         return _turns(row, column)
     return [_said(row, role, value)]
@@ -120,12 +124,7 @@ def _turn(row: Row, entry: object) -> _Turn:
     # Parquet gives every turn all the keys of any turn, with null for those that it lacked.
     fields = {k: v for k, v in entry.items() if v is not None} if isinstance(entry, dict) else {}
     speaker = fields.pop("role", None) or fields.pop("from", None)
-    has_content = isinstance(entry, dict) and entry.keys() & {
-        "content",
-        "value",
-        "tool_calls",
-        "function_call",
-    }
+    has_content = isinstance(entry, dict) and entry.keys() & _CONTENT_KEYS
     if speaker is None or not has_content:
         raise row.fault(
             f"a turn needs 'role' and 'content', or 'from' and 'value', but one is {reprlib.repr(entry)}."
