@@ -7,7 +7,7 @@ from pathlib import Path
 from shardweave.errors import UsageError, require
 from shardweave.state.weight_files import FORMATS, SUFFIXES, listed_files
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SETTINGS = ["config.json", "generation_config.json"]
 
 
@@ -18,7 +18,7 @@ def locate(weights: str | PathLike[str]) -> Path:
     path = Path(weights)
     if path.exists():
         return path
-    if not isinstance(weights, str) or not _HUB_NAME.fullmatch(weights) or path.suffix in SUFFIXES:
+    if not isinstance(weights, str) or not HUB_NAME.fullmatch(weights) or path.suffix in SUFFIXES:
         raise UsageError(
             f"{weights} does not exist. Pass a .safetensors file, its folder, or a hub name."
         )

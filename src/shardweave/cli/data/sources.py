@@ -11,6 +11,7 @@ from shardweave.cli.data import files, tables
 from shardweave.cli.data.formats import Choice
 from shardweave.cli.data.rows import Row
 from shardweave.errors import UsageError, listing, require
+from shardweave.state.hub import HUB_NAME
 
 _KINDS = {
     ".jsonl": "JSON",
@@ -43,7 +44,7 @@ class Source(NamedTuple):
         """Whether it is a name such as "owner/name" or "name-1.0", and not meant as a path."""
         if self.location is None or Path(self.location).expanduser().exists():
             return False
-        is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.location)
+        is_name = HUB_NAME.fullmatch(self.location)
         return bool(is_name) and not Path(self.location).suffix[1:2].isalpha()
 
 
