@@ -14,7 +14,6 @@ from shardweave import cache, devices
 from shardweave.comm.communicator import Communicator
 from shardweave.comm.endpoint import Matching, Pending, matching
 from shardweave.mesh.parallel_mesh import ParallelMesh
-from shardweave.plan.layout import AXES
 from shardweave.plan.machine import Device, Link, Machine
 
 _FIRST_BYTES = 2**23
@@ -119,7 +118,7 @@ def _share_of_compute(
 def calibrate(mesh: ParallelMesh) -> Machine:
     """The first rank's figures, from its cache if these hosts were measured before."""
     occasion = "measuring the machine"
-    communicators = {axis: mesh.along(axis) for axis in AXES}
+    communicators = {axis: mesh.along(axis) for axis in mesh.layout.sizes()}
     interfaces = [os.environ.get(f"{name}_SOCKET_IFNAME") for name in ("GLOO", "NCCL")]
     settings = mesh.control.share(occasion, [identity(mesh.hardware), interfaces])
     key = ["machine", mesh.layout, mesh.hosts, mesh.is_native, mesh.everyone.is_dry, settings]

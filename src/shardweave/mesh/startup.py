@@ -23,6 +23,7 @@ def init(
     pipeline: int = 1,
     replicate: int = 1,
     shard: int = -1,
+    tensor: int = 1,
     device: str | torch.device | None = None,
     timeout: float | None = None,
 ) -> DeviceMesh:
@@ -34,7 +35,9 @@ def init(
     if timeout is not None and not timeout > 0:
         raise UsageError(f"timeout={timeout!r}: give a positive number of seconds.")
     world = launch.world_size()
-    layout = fit_layout(Layout(pipeline=pipeline, replicate=replicate, shard=shard), world)
+    layout = fit_layout(
+        Layout(pipeline=pipeline, replicate=replicate, shard=shard, tensor=tensor), world
+    )
     asked = _checked_device(device)
     if timeout is not None:
         watchdog.timeout = timeout
@@ -49,9 +52,8 @@ def init(
             atexit.register(_end_process_group)
     key = layout, asked.type, id(dist.group.WORLD)
     if key not in _meshes:
-        _meshes[key] = init_device_mesh(
-            asked.type, tuple(layout.sizes().values()), mesh_dim_names=AXES
-        )
+        names, sizes = zip(*layout.sizes().items())
+        _meshes[key] = init_device_mesh(asked.type, sizes, mesh_dim_names=names)
     ParallelMesh.of(_meshes[key])
     return _meshes[key]
 

@@ -14,9 +14,12 @@ class Layout:
     pipeline: int = 1
     replicate: int = 1
     shard: int = 1
+    tensor: int = 1
 
     def sizes(self) -> dict[str, int]:
-        return {axis: getattr(self, axis) for axis in AXES}
+        """The dimensions of its mesh. An axis that splits operators is one only if it is used."""
+        sizes = {axis: getattr(self, axis) for axis in AXES}
+        return {axis: size for axis, size in sizes.items() if size != 1 or axis not in SPLIT_AXES}
 
     def size(self, *axes: str) -> int:
         """How many ranks differ only along `axes`."""
@@ -33,3 +36,5 @@ class Layout:
 AXES = tuple(field.name for field in fields(Layout))
 # Ranks that differ along these read different data, so their gradients are summed.
 DATA_AXES = ("replicate", "shard")
+# Ranks that differ along these read the same data, and split each operator's work.
+SPLIT_AXES = ("tensor",)
