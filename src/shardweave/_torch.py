@@ -555,6 +555,12 @@ CTC_LOSS = torch.ops.aten._ctc_loss.Tensor, torch.ops.aten._ctc_loss_backward.Te
 CUDNN_RNN = torch.ops.aten._cudnn_rnn.default
 
 
+def without_autocast() -> AbstractContextManager[object]:
+    """On every kind of device at once."""
+    guard: AbstractContextManager[object] = torch._C._DisableAutocast()
+    return guard
+
+
 def is_fx_tracing() -> bool:
     from torch.fx import _symbolic_trace
 

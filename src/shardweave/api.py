@@ -107,7 +107,7 @@ def parallelize(
     try:
         needs_graph = parallel_mesh.layout.pipeline > 1 or bool(options.budget)
         target = CaptureTarget(sharding, loss_fn, options.boundaries(sharding), needs_graph)
-        step = Step(target, Context(parallel_mesh, tokens), options, example)
+        step = Step(target, Context(parallel_mesh, tokens, options.budget), options, example)
         materialize(sharding, weights)
     except BaseException:
         modules.uninstall(sharding)

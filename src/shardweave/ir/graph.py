@@ -27,6 +27,11 @@ class Graph:
     # Masks that attention did without. They still mark segments, which must not depend on that.
     unread: list[Ref] = field(default_factory=list)
     eager: dict[str, str] = field(default_factory=dict)  # Why each such module is an opaque node.
+    # What passes have to tell in a plan's summary: by heading, a remark on each of some modules.
+    notes: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def note(self, heading: str, module: str, remark: str) -> None:
+        self.notes.setdefault(heading, {}).setdefault(module, remark)
 
     def new_value(
         self, meta: TensorMeta, node: Node | None = None, source: Source | None = None

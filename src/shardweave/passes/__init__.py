@@ -8,7 +8,15 @@ from collections.abc import Callable
 from shardweave.dump import Dump
 from shardweave.ir import Graph
 from shardweave.ir.verifying import verify
-from shardweave.passes import accumulation, backward, cleanup, embeddings, products, segments
+from shardweave.passes import (
+    accumulation,
+    backward,
+    chunks,
+    cleanup,
+    embeddings,
+    products,
+    segments,
+)
 from shardweave.passes.context import Context
 
 Pass = Callable[[Graph, Context], None]
@@ -19,6 +27,7 @@ PASSES: list[Pass] = [
     cleanup.remove_dead_code,
     cleanup.upload_literals,
     segments.merge_segments,
+    chunks.chunk_losses,
     backward.defer_weight_gradients,
     embeddings.exchange_embedding_rows,
     accumulation.accumulate_in_place,

@@ -15,3 +15,4 @@ class Context:
 
     mesh: ParallelMesh
     tokens: int  # The size of the largest integer tensor in any rank's example batch.
+    budget: int | None = None  # The memory of one rank, if the user has set it.

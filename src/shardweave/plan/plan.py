@@ -59,6 +59,7 @@ class Plan:
         levels = Counter(choices.levels)
         if self.workload.eager:
             facts["run eagerly"] = _by_reason(self.workload.eager)
+        facts |= {heading: _by_remark(notes) for heading, notes in self.workload.notes.items()}
         return facts | {
             "collectives": (
                 f"{', '.join(collectives)}; buckets of up to {size(choices.bucket_bytes)}, "
@@ -144,10 +145,20 @@ class Plan:
 
 
 def _by_reason(reasons: Mapping[str, str]) -> str:
-    modules = defaultdict(list)
-    for module, reason in reasons.items():
-        modules[reason].append(module)
+    modules = _by_text(reasons)
     return "; ".join(f"{listing(names, 3)}, because of {why}" for why, names in modules.items())
+
+
+def _by_remark(remarks: Mapping[str, str]) -> str:
+    modules = _by_text(remarks)
+    return "; ".join(f"{listing(names, 6)}: {remark}" for remark, names in modules.items())
+
+
+def _by_text(texts: Mapping[str, str]) -> dict[str, list[str]]:
+    modules = defaultdict(list)
+    for module, text in texts.items():
+        modules[text].append(module)
+    return modules
 
 
 def breakdown(prediction: Prediction) -> str:

@@ -154,6 +154,7 @@ class Workload:
     resident_bytes: int = 0  # Buffers and the batch.
     levels: Mapping[int, str] = field(default_factory=dict)  # By segment, where the user has said.
     eager: Mapping[str, str] = field(default_factory=dict)  # Why each such module runs as Python.
+    notes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # As a `Graph` has them.
 
     def costs_at(self, levels: Sequence[str]) -> Iterator[tuple[Part, Cost]]:
         """Each part's cost when segment i is recomputed at `levels[i]`."""

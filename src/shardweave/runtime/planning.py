@@ -1,5 +1,6 @@
 """Makes the plan that all ranks run: estimate, search, measure what was chosen, search again."""
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -94,6 +95,7 @@ class Planner:
         workload = self._estimate(structure, costing, self._resident(structure, calls, need))
         eager = {name: why for call in calls for name, why in call.prepared.graph.eager.items()}
         workload = replace(workload, eager=self._mesh.control.fold(PLANNING, eager, operator.or_))
+        workload = replace(workload, notes=self._notes(calls))
         request = request_for(
             structure, need.microbatches, self.budget, self._options, self._sharding, self.first
         )
@@ -105,6 +107,11 @@ class Planner:
         self._require_fit(plan, need)
         self._verify(plan, [call.prepared for call in costing.calls])
         return plan
+
+    def _notes(self, calls: Sequence[Call]) -> dict[str, dict[str, str]]:
+        """Those of all graphs of all ranks."""
+        own = functools.reduce(_merged_notes, (call.prepared.graph.notes for call in calls))
+        return dict(self._mesh.control.fold(PLANNING, own, _merged_notes))
 
     def _covering_path(self, calls: Sequence[Call]) -> Path:
         """One that every micro-batch of every rank can follow."""
@@ -209,6 +216,12 @@ class Planner:
         writers = self._mesh.control.fold(PLANNING, own, operator.or_)
         for buffer in self._sharding.buffers:
             buffer.owner = writers.get(buffer.name, buffer.owner)
+
+
+def _merged_notes(
+    first: dict[str, dict[str, str]], second: dict[str, dict[str, str]]
+) -> dict[str, dict[str, str]]:
+    return {key: second.get(key, {}) | first.get(key, {}) for key in first | second}
 
 
 def _connect_neighbours(mesh: ParallelMesh) -> None:

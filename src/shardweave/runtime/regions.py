@@ -102,6 +102,7 @@ class CompiledRegion:
         """Equal for regions that do the same work."""
         kinds = [type(output).__name__ for output in self.region.outputs]
         body = [stretch.listing.key for stretch in self._body]
+        body += [repr(node.op) for node in self.region.nodes if node.opaque]
         return digest([*body, self._views.key, kinds, list(map(sizes, self._symbols))])
 
     def largest_bytes(self, sizes: Sizes) -> int:
@@ -114,6 +115,9 @@ class CompiledRegion:
     def compile(self, kernels: Kernels) -> "CompiledRegion":
         for stretch in self._body:
             stretch.kernel = kernels.get(stretch.listing, self._mode)
+        for node in self.region.nodes:
+            if node.opaque:
+                node.opaque.compile(kernels.get)
         self._run_views: Kernel = kernels.get(self._views, self._mode)
         return self
 

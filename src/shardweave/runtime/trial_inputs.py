@@ -68,10 +68,14 @@ class TrialInputs:
         read = [*region.inputs, *(ref.value for node in nodes for ref in node.refs())]
         if any(not (v.node or self._is_real(v) or _is_continuous(v)) for v in read):
             return False  # Integers that are not loaded yet.
+        if any(node.opaque for node in self._ancestry(region.inputs)):
+            return False
         return all(map(self._takes_any_floats, nodes))
 
     def _takes_any_floats(self, node: Node) -> bool:
-        if node.collective or node.opaque or not node.results():  # It may have any effect.
+        if node.opaque:
+            return node.opaque.is_pure
+        if node.collective or not node.results():  # It may have any effect.
             return False
         if node in self._from_batch:
             return True

@@ -16,10 +16,11 @@ from shardweave import _torch
 
 def size_key(size: Any) -> Hashable:
     """Equal for sizes that are always equal. Comparing symbolic sizes would add a condition."""
-    if isinstance(size, int):
+    if isinstance(size, int | float):
         return size
     expression = _torch.expression(size)
-    return expression if expression.free_symbols else _torch.example_value(size)
+    key: Hashable = expression if expression.free_symbols else _torch.example_value(size)
+    return key
 
 
 class Run(NamedTuple):

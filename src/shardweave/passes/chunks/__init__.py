@@ -1,0 +1,106 @@
+"""Chunked losses: the head and the loss run on some tokens at a time, so the logits never exist.
+
+Nothing here knows a loss by name. It follows the token axis from the head, through whatever the user
+wrote and through its backward, and runs all that treats tokens apart in one loop.
+"""
+
+from shardweave.axes.flat import FlatGraph
+from shardweave.axes.operators import Rules
+from shardweave.ir import Graph, GraphOutput, Node, StateUpdate, Value, printing
+from shardweave.passes.chunks.finding import PRODUCTS, Members
+from shardweave.passes.chunks.looping import Looping
+from shardweave.passes.context import Context
+from shardweave.state.cuts import size_key
+
+SMALLEST_LOGITS = 2**22  # Values. Fewer are not worth a loop.
+
+
+def chunk_losses(graph: Graph, context: Context) -> None:
+    """Run each large head, with its loss and their gradients, in a loop over chunks of tokens."""
+    heads = _heads(graph, context)
+    while heads:
+        obstacles = _chunk(graph, heads, context)
+        for head, why in obstacles.items():
+            graph.note("whole logits", _name(head), why)
+        heads = [head for head in heads if head not in obstacles] if obstacles else []
+
+
+def _name(head: Node) -> str:
+    return head.origin.module or printing.place_of(head.origin)
+
+
+def _heads(graph: Graph, context: Context) -> list[Node]:
+    """Products that widen many tokens, and that nothing heavy follows in forward."""
+    heads, followed = list[Node](), set[Node | None]()
+    for node in reversed(graph.nodes):
+        if node.task.kind != "F":
+            continue
+        if node.op in PRODUCTS and node not in followed and _is_large(node, context):
+            heads.insert(0, node)
+        if node.is_heavy or node.collective or node in followed:
+            followed.update(ref.value.node for ref in node.refs())
+    return heads
+
+
+def _is_large(product: Node, context: Context) -> bool:
+    *_, left, right = product.refs()
+    if size_key(left.meta.shape[0]) == 1 or not isinstance(size_key(right.meta.shape[1]), int):
+        return False
+    tokens, (width, vocabulary) = left.meta.concrete().shape[0], right.meta.concrete().shape
+    if not isinstance(left.meta.shape[0], int):  # It will serve larger batches too.
+        tokens = max(tokens, context.tokens)
+    # With few tokens, the weight's gradient is what takes the memory.
+    return (
+        vocabulary >= 2 * width and 2 * tokens >= width and tokens * vocabulary >= SMALLEST_LOGITS
+    )
+
+
+def _chunk(graph: Graph, heads: list[Node], context: Context) -> dict[Node, str]:
+    """Chunk all of these heads, or else change nothing, and say what stands in the way of some."""
+    flat, rules = FlatGraph(graph), Rules()
+    originals = {flat.copy_of(head): head for head in heads}
+    found = Members(flat, rules, list(originals))
+    leaving: dict[Value, None] = {}
+    obstacles: dict[Node, str] = {}
+    for value, readers in flat.needed_readers().items():
+        if value.node not in found.members:
+            continue
+        for reader in readers:
+            if value in found.tokens and reader in found.members:
+                continue
+            leaving[value] = None
+            if found.is_wide(value, found.tokens_of(value)):
+                blocked = (originals[head] for head in found.made_by(value).heads)
+                obstacles |= dict.fromkeys(blocked, _needs_all(reader)) | obstacles
+    if obstacles:
+        return obstacles
+    notes = Looping(flat, rules, found, list(leaving), context).notes
+    if not _put_off_readers(flat):
+        return dict.fromkeys(heads, "the step stores something that follows from them")
+    flat.commit()
+    for head, note in notes.items():
+        graph.note("chunked loss", _name(head), note)
+    return {}
+
+
+def _needs_all(reader: Node | GraphOutput) -> str:
+    if isinstance(reader, GraphOutput):
+        return "they are among the outputs"
+    place = printing.place_of(reader.origin)
+    return f"{reader.name} reads across tokens" + (f" ({place})" if place else "")
+
+
+def _put_off_readers(flat: FlatGraph) -> bool:
+    """A loop that has backward in it makes the loss in B. False if something cannot wait so long."""
+    items: list[Node | GraphOutput] = [*flat.nodes, *flat.outputs]
+    for item in items:
+        operands = item.refs() if isinstance(item, Node) else item.operands
+        tasks = [item.task, *(ref.value.node.task for ref in operands if ref.value.node)]
+        task = max(tasks, key=flat.order.__getitem__)
+        has_effects = isinstance(item, StateUpdate) or (
+            isinstance(item, Node) and item.opaque and not item.opaque.is_pure
+        )
+        if has_effects and task != item.task:
+            return False
+        item.task = task
+    return True

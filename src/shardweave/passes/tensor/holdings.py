@@ -1,0 +1,249 @@
+"""How the tensor ranks hold each value of a graph, and how one holding is made from another."""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+
+from shardweave.axes.building import is_view, operands_of, shape_of
+from shardweave.axes.flat import FlatGraph
+from shardweave.axes.operators import Rules
+from shardweave.axes.rules import PARTIAL, Holding, Partial, Splitting, is_one
+from shardweave.ir import GraphOutput, Node, TensorMeta, Value, aten
+from shardweave.passes.tensor.collectives import (
+    AllGather,
+    AllReduce,
+    ReduceScatter,
+    TensorCollective,
+)
+from shardweave.plan.workload import Task
+from shardweave.state.cuts import Along, Cut, size_key
+
+_SHRINKING = (aten.slice.Tensor, aten.select.int)
+_DEEPEST = 12  # Operators through which a wish for a part is passed back.
+
+
+class Cause(IntEnum):
+    """Why a value is split. Where operands disagree, the greater one has its way."""
+
+    TOKENS = 0  # A sum was scattered among them.
+    FEATURES = 1  # It follows from a cut weight.
+    WEIGHT = 2
+
+
+class Held(NamedTuple):
+    holding: Holding = None
+    cause: Cause = Cause.TOKENS
+
+
+class _Form(NamedTuple):
+    """A value of the rewritten graph that stands for one of the original, from some task on."""
+
+    value: Value
+    task: Task | None
+
+
+class Holdings:
+    """A view has no holding of its own. It has that of its base, and is made when it is read.
+
+    So all that read one value share one collective, whatever views they read it through.
+    """
+
+    def __init__(
+        self,
+        flat: FlatGraph,
+        rules: Rules,
+        readers: Mapping[Value, Sequence[Node | GraphOutput]],
+        rank: int,
+    ) -> None:
+        self._builder, self._order = flat.builder, flat.order
+        self._rules, self._readers, self._rank = rules, readers, rank
+        self._held: dict[Value, Held] = {}
+        self._forms: dict[Value, dict[Holding, _Form]] = {}
+        self._sums: set[Value] = set()  # Those that were partial at first.
+        self._view_splittings: dict[tuple[int, Along], Splitting | None] = {}
+        self._depth = 0
+
+    def define(self, value: Value, held: Held, form: Value) -> None:
+        if isinstance(held.holding, Partial) and held.holding != PARTIAL:
+            held, form = Held(), self._combined(form, held.holding)
+        if held.holding == PARTIAL:
+            self._sums.add(value)
+        self._held[value] = held
+        self._forms[value] = {held.holding: _Form(form, form.node and form.node.task)}
+
+    def held(self, value: Value) -> Held:
+        node = value.node
+        if node is None or not is_view(node):
+            return self._held.get(value, Held())
+        base = self.held(operands_of(node)[0])
+        if isinstance(base.holding, Along):
+            how = self._view_splitting(node, base.holding)
+            return Held(how.results[0], base.cause) if how else Held()
+        return base if self._rules[node] else Held()
+
+    def is_at_hand(self, value: Value, holding: Holding = None) -> bool:
+        """Whether it exists whole, or as partial sums, with no further collective."""
+        if self._known(value, holding):
+            return True
+        node = value.node
+        if node and is_view(node):
+            return self.is_at_hand(operands_of(node)[0], holding)
+        return holding is None and value not in self._held
+
+    def _known(self, value: Value, holding: Holding) -> Value | None:
+        form = self._forms.get(value, {}).get(holding)
+        is_late = form and form.task and self._order[form.task] > self._order[self._builder.task]
+        return None if form is None or is_late else form.value
+
+    def _view_splitting(self, node: Node, along: Along) -> Splitting | None:
+        rule = self._rules[node]
+        if (id(rule), along) not in self._view_splittings:
+            self._view_splittings[id(rule), along] = rule and rule.split({0: along})
+        return self._view_splittings[id(rule), along]
+
+    def form(self, value: Value, holding: Holding) -> Value:
+        """This rank's tensor for a value that is held so. It writes the nodes that this takes."""
+        if known := self._known(value, holding):
+            return known
+        if value.node is None and value not in self._held:
+            self.define(value, Held(), value)
+            return self.form(value, holding)
+        is_viewed = value.node is not None and is_view(value.node)
+        made = (self._viewed(value, holding) if is_viewed else None) or self._converted(value, holding)
+        self._forms.setdefault(value, {})[holding] = _Form(made, self._builder.task)
+        return made
+
+    def run(self, node: Node, how: Splitting) -> list[Value]:
+        rule = self._rules[node]
+        assert rule is not None
+        operands = list(map(self.form, operands_of(node), how.operands))
+        return rule.run_on(self._builder, node, how, operands, self._rank)
+
+    def _viewed(self, value: Value, holding: Holding) -> Value | None:
+        """The same view of its base. None if that would move more than the view holds."""
+        node = value.node
+        assert node is not None
+        (base,) = operands_of(node)
+        rule, of_base, own = self._rules[node], self.held(base).holding, self.held(value).holding
+        if isinstance(of_base, Along) and isinstance(own, Along) and holding == own:
+            how = self._view_splitting(node, of_base)
+            assert how is not None
+            return self.run(node, how)[0]
+        if node.op in _SHRINKING and holding != own and not self.is_at_hand(base):
+            return None
+        if not isinstance(holding, Along):
+            if holding and rule is None:
+                return None
+            return self._builder.repeat(node, [self.form(base, holding)]).results()[0]
+        how = rule and rule.split({1: holding})
+        return self.run(node, how)[0] if how else None
+
+    def _converted(self, value: Value, holding: Holding) -> Value:
+        builder, now = self._builder, self.held(value).holding
+        if isinstance(holding, Partial):
+            # All ranks do the same operations, so that they have the same collectives.
+            is_first = builder.full([], self._rank == 0, value, torch.bool)
+            return builder.only_where(is_first, self.form(value, None))
+        if now == PARTIAL:
+            term, whole = self.form(value, PARTIAL), _dense(value)
+            kind = ReduceScatter if holding else AllReduce
+            shape = holding.shape_on(shape_of(value), self._rank) if holding else shape_of(value)
+            meta = TensorMeta.contiguous(shape, whole.dtype, whole.device)
+            if value in self._held:  # Later readers start from here.
+                self._held[value] = Held(holding)
+            return self._communicate(kind(self._place(), whole, holding), term, meta)
+        if holding is None:
+            if not isinstance(now, Along):  # It was summed in a task that runs later.
+                return self._summed_again(value)
+            gather = AllGather(self._place(), _dense(value), now)
+            return self._communicate(gather, self.form(value, now), _dense(value))
+        if holding == now:
+            return self._part(self._summed_again(value), holding)
+        return self._remade(value, holding) or self._part(self.form(value, None), holding)
+
+    def _summed_again(self, value: Value) -> Value:
+        reduce = AllReduce(self._place(), _dense(value))
+        meta = TensorMeta.contiguous(value.meta.shape, value.meta.dtype, value.meta.device)
+        return self._communicate(reduce, self.form(value, PARTIAL), meta)
+
+    def _place(self) -> str:
+        return self._builder.origin.module or "the loss"
+
+    def _communicate(self, collective: TensorCollective, operand: Value, meta: TensorMeta) -> Value:
+        (result,) = self._builder.declare(collective, (operand,), {}, [meta])
+        assert result is not None
+        return result
+
+    def _combined(self, term: Value, partial: Partial) -> Value:
+        """A maximum, say, of those of all ranks."""
+        builder, ranks = self._builder, self.ranks
+        meta = TensorMeta.contiguous([ranks, *term.meta.shape], term.meta.dtype, term.meta.device)
+        gather = AllGather(self._place(), meta, Along(0, Cut.plain(ranks, ranks)))
+        terms = self._communicate(gather, builder(aten.unsqueeze.default, term, 0), meta)
+        return builder(partial.combine, terms, [0])
+
+    def _remade(self, value: Value, along: Along) -> Value | None:
+        """Make just the part, if the whole is not needed otherwise, or comes from next to nothing."""
+        node = value.node
+        if node is None or is_view(node) or value in self._sums or self._depth >= _DEEPEST:
+            return None
+        rule = self._rules[node]
+        if rule is None or len(node.results()) > 1 or self.held(value).holding is not None:
+            return None
+        is_only_reader = len(self._readers.get(value, ())) <= 1 and node.task == self._builder.task
+        how = rule.split({rule.operand_count: along})
+        if how is None or not (is_only_reader or self._is_generated(node, how, self._depth)):
+            return None
+        self._depth += 1
+        try:
+            return self.run(node, how)[0]
+        finally:
+            self._depth -= 1
+
+    def _is_generated(self, node: Node, how: Splitting, depth: int) -> bool:
+        """Whether it only spreads smaller tensors along the cut dimension, as one-hot targets do."""
+        if node.is_heavy or depth >= _DEEPEST or not all(map(self.is_at_hand, operands_of(node))):
+            return False
+        for value, along in zip(operands_of(node), how.operands):
+            if along and sum(not is_one(size) for size in value.meta.shape) > 1:
+                rule = value.node and self._rules[value.node]
+                earlier = rule and rule.split({rule.operand_count: along})
+                if not (value.node and earlier and self._is_generated(value.node, earlier, depth + 1)):
+                    return False
+        return True
+
+    def _part(self, whole: Value, along: Along) -> Value:
+        builder, (dim, cut), shape = self._builder, along, shape_of(whole)
+        pieces, offset = [], 0
+        for run in cut.runs:
+            stretch = whole
+            if len(cut.runs) > 1:
+                stretch = builder(aten.slice.Tensor, whole, dim, offset, offset + run.length)
+            start, share = run.start(self._rank, cut.ranks), run.share(self._rank, cut.ranks)
+            spread = builder(aten.view.default, stretch, [*shape[:dim], *run, *shape[dim + 1 :]])
+            own = builder(aten.slice.Tensor, spread, dim + 1, start, start + share)
+            length = run.outer * share * run.inner
+            pieces.append(builder.reshape(own, [*shape[:dim], length, *shape[dim + 1 :]]))
+            offset += run.length
+        if len(pieces) > 1:
+            return builder(aten.cat.default, pieces, dim)
+        # A view that backward reads would keep the whole alive.
+        is_drawn = any(size_key(step) == 0 for step in whole.meta.stride) or not _is_computed(whole)
+        return pieces[0] if is_drawn else builder(aten.clone.default, pieces[0])
+
+
+def _is_computed(value: Value) -> bool:
+    while value.node and is_view(value.node):
+        (value,) = operands_of(value.node)
+    return value.node is not None
+
+
+def _dense(value: Value) -> TensorMeta:
+    """A value that owns its memory keeps its strides, as kernels were chosen for them."""
+    meta = value.meta
+    if value.node and is_view(value.node):
+        return TensorMeta.contiguous(meta.shape, meta.dtype, meta.device)
+    return meta
