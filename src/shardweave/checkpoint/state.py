@@ -11,6 +11,7 @@ from shardweave.state.adoption import current_shardings
 from shardweave.state.optimizers import follow_successors
 from shardweave.state.sharding import shardings_in
 from shardweave.state.state_dicts import named_state
+from shardweave.state.tensors import layout
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -78,8 +79,7 @@ class State:
         # TorchRec's sharded tensors have `local_shards`, and no two ranks have the same.
         if self._mesh is None or hasattr(value, "local_shards"):
             return True
-        is_split = any(placement.is_shard() for placement in getattr(value, "placements", ()))
-        split_axes = ["shard"] if is_split else []
+        split_axes = layout.placement_of(value).axes if isinstance(value, Tensor) else ()
         return self._mesh.is_first_copy(self._owning_pipeline_rank(model_tensor), split_axes)
 
     def _owning_pipeline_rank(self, model_tensor: Tensor) -> int:

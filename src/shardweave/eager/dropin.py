@@ -34,6 +34,11 @@ def shard_in_place(
             raise UsageError(
                 "shard() cannot run a pipeline. Use parallelize(), or init(pipeline=1)."
             )
+        if mesh.layout.tensor > 1:
+            raise UsageError(
+                "shard() cannot split operators along the tensor axis. Use parallelize(), or "
+                "init(tensor=1)."
+            )
         if not isinstance(reshard_after_forward, bool):
             raise UsageError(f"reshard_after_forward={reshard_after_forward!r}: use True or False.")
         sharding = Sharding(model, mesh, wrap, precision, reshard_after_forward, leave)

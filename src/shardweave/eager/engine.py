@@ -106,6 +106,8 @@ class Engine:
         if _torch.in_backward():  # Activation checkpointing is running a block again.
             return
         if not _torch.is_checkpointing():
+            if not self.pinned and not reducing.is_in_step():  # Those align them as they begin.
+                randomness.align_tensor_ranks(self.mesh)
             stack.enter_context(self.streams.drawing(module, self.sharding.model.training, rows))
         self.settle()
         self.reductions.drain()
@@ -129,6 +131,7 @@ class Engine:
         """Gather every unit, and keep it until `pinned` is emptied."""
         self.settle()
         self.pinned = {}
+        randomness.align_tensor_ranks(self.mesh)
         for unit in self.sharding.units:
             self.pinned[unit] = _Pinned(self.fetch(unit), _states(unit))
         self.mesh.match()
@@ -161,7 +164,7 @@ class Engine:
         return self._leases[unit].read(index)
 
     def _refuse_transform(self, unit: Unit) -> None:
-        if any(p.is_trained or (p.split and not self.pinned) for p in unit.parameters):
+        if any(p.is_trained or (p.is_spread and not self.pinned) for p in unit.parameters):
             raise UsageError(
                 f"torch.func cannot differentiate through the gathering of {unit.name}. Use "
                 "torch.autograd.grad, or call the transform in the loss_fn of parallelize()."
@@ -200,7 +203,7 @@ class Engine:
         if _torch.in_backward():
             _torch.after_backward(self._match)
         with layout.outside_autograd(), self.mesh.matching(Matching.LATER):
-            return transfer.gather(self.mesh, unit.parameters, f"gather {unit.name}")
+            return transfer.gather_whole(self.mesh, unit.parameters, f"gather {unit.name}")
 
     def fetch(self, unit: Unit) -> list[Tensor]:
         """The unit's parameters, gathered. It also starts to gather the units expected next."""

@@ -83,7 +83,7 @@ def keep_edit(parameter: Parameter, unsharded: Tensor, mesh: ParallelMesh) -> No
             f"{parameter.compute_dtype}. Edit it between steps, or give its module Precision()."
         )
     with layout.outside_autograd():
-        if parameter.split is None:  # No copy was made, so the old values are gone.
+        if not parameter.is_spread:  # No copy was made, so the old values are gone.
             layout.require_same([unsharded], getattr(parameter.tensor, layout.HOME))
             return
         values = _torch.data_of(unsharded)
@@ -94,15 +94,15 @@ def keep_edit(parameter: Parameter, unsharded: Tensor, mesh: ParallelMesh) -> No
 def _merged(parameter: Parameter, edited: Tensor, mesh: ParallelMesh) -> Tensor:
     """The old values with every rank's changes. Ranks that change one value must agree on it."""
     label = f"editing {parameter.name}"
-    (old,) = transfer.gather(mesh, [parameter], label).wait()
+    (old,) = transfer.gather_whole(mesh, [parameter], label).wait()
     changed = edited != old
     own = [changed, torch.where(changed, edited, 0)]
     editors, total = collectives.all_reduce(
-        mesh.data, own, [parameter.shape] * 2, torch.float64, label
+        mesh.stage, own, [parameter.shape] * 2, torch.float64, label
     ).wait()
     merged = torch.where(editors > 0, (total / editors).to(old.dtype), old)
     clashes = bool((changed & ~torch.isclose(merged, edited, equal_nan=True)).any())
-    if mesh.data.fold(clashes, max, label):
+    if mesh.stage.fold(clashes, max, label):
         raise UsageError(
             f"Ranks edit {parameter.name} to different values while the model computes, so no one "
             "model would result. Average what the edit depends on across ranks, or use a buffer."

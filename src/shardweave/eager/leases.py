@@ -57,7 +57,7 @@ class Lease:
                 self._mark_freeable(_torch.storage_key(weight), index)
 
     def _mark_freeable(self, key: int, index: int) -> None:
-        if self.unit.parameters[index].split and self.unit.reshard is not False:
+        if self.unit.parameters[index].is_spread and self.unit.reshard is not False:
             _freeable[key] = self, index
             self._freeable_keys.append(key)
 

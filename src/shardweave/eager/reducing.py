@@ -100,7 +100,7 @@ class Reductions:
             _torch.after_backward(self._end_backward)
         with self._mesh.matching(Matching.LATER):
             reduction = self._reduction(name, parameters, totals)
-            if self._in_flight and self._mesh.replicas.size > 1:
+            if self._in_flight and self._mesh.layout.size("replicate", "tensor") > 1:
                 self._in_flight[-1].replicate()
             self._in_flight.append(reduction)
             if len(self._in_flight) > _MOST_IN_FLIGHT:
@@ -114,7 +114,9 @@ class Reductions:
         self, name: str, parameters: Sequence[Parameter], totals: Sequence[Tensor | None]
     ) -> transfer.Reduction:
         label = f"reduce {name}"
-        return transfer.Reduction(self._mesh, parameters, totals, label, may_differ=True)
+        return transfer.Reduction(
+            self._mesh, parameters, totals, label, may_differ=True, is_repeated=True
+        )
 
     def averaged(self, reduction: transfer.Reduction) -> list[Tensor | None]:
         parts = reduction.wait()

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardweave._torch import collectives
+from shardweave.errors import UsageError
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.state.parameter import Parameter
 
@@ -21,6 +22,7 @@ class Route(NamedTuple):
     shard_group: str
     summed_groups: tuple[str, ...]
     data_ranks: int
+    tensor_ranks: int
     compute_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
 
@@ -41,6 +43,7 @@ def route(parameter: Parameter, mesh: ParallelMesh) -> Route:
         shard_group=shard_group,
         summed_groups=tuple(groups.values()),
         data_ranks=mesh.layout.data_ranks,
+        tensor_ranks=mesh.layout.tensor,
         compute_dtype=parameter.compute_dtype if parameter.precision.param else None,
         reduce_dtype=parameter.precision.reduce,
     )
@@ -86,7 +89,16 @@ class _Gather(torch.autograd.Function):
         return (total / way.data_ranks).to(ctx.dtype), None
 
 
+def _refuse_tensor_axis() -> None:
+    raise UsageError(
+        "torch.compile cannot run a model that is split along the tensor axis. Leave it out, since "
+        "parallelize() compiles the step by itself, or use init(tensor=1)."
+    )
+
+
 def read(stored: Tensor, way: Route) -> Tensor:
+    if way.tensor_ranks > 1:  # Dynamo would swallow an error that it can trace.
+        torch.compiler.disable(_refuse_tensor_axis)()
     local = stored.to_local() if isinstance(stored, DTensor) else stored
     unsharded: Tensor = _Gather.apply(local, way)  # type: ignore[no-untyped-call]
     return unsharded

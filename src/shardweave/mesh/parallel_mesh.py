@@ -24,6 +24,7 @@ _ALIASES = {
     "fsdp": "shard",
     "dp": "shard",
     "data": "shard",
+    "tp": "tensor",
 }
 _known: dict[Hashable, "ParallelMesh"] = {}
 
@@ -38,7 +39,8 @@ def _axes_of(device_mesh: DeviceMesh) -> list[str]:
         return ["replicate", "shard"][-device_mesh.ndim :]
     raise UsageError(
         f"Cannot tell what the mesh dimensions {names or tuple(device_mesh.shape)} are for. Name "
-        "them 'pipeline', 'replicate' and 'shard', or pass the sub-mesh that has only those."
+        "them 'pipeline', 'replicate', 'shard' and 'tensor', or pass the sub-mesh that has only "
+        "those."
     )
 
 
@@ -77,6 +79,9 @@ class ParallelMesh:
         self.replicas = self.along("replicate")
         self.data = self.along(*DATA_AXES)
         self.everyone = self.along(*AXES)
+        self.tensor = self.along("tensor")
+        self.stage = self.along(*DATA_AXES, "tensor")  # All ranks of this pipeline rank.
+        self.along("replicate", "tensor")  # Now, since a reduction may first need it part-way.
 
     @staticmethod
     def of(device_mesh: DeviceMesh) -> "ParallelMesh":

@@ -91,7 +91,7 @@ class RowsTerm(GradientTerm):
         gradients, indices = operands
         table = self.parameter
         if total is None:
-            total = gradients.new_zeros(table.shape, dtype=table.reduce_dtype)
+            total = gradients.new_zeros(table.compute_shape, dtype=table.reduce_dtype)
         rows = indices.flatten()
         flat = gradients.reshape(len(rows), total.shape[1]).to(total.dtype)
         if self.padding >= 0:

@@ -174,8 +174,12 @@ class Operations:
         received = own_share * (max(1, layout.shard - 1) if machine.staged else 1)
         held = scattered + received + replicated
         packed = sum(g.packed_gradient_bytes for g in groups) if self._is_packed(groups) else 0
-        if layout.data_ranks > 1:
-            packed += replicated
+        tensor_summed = sum(group.tensor_summed_bytes for group in groups)
+        packed += replicated if layout.data_ranks > 1 else tensor_summed
+        # Like the sum across replicas, this one follows the reduce-scatter if there is one.
+        along_tensor: tuple[Transfer, ...] = ()
+        if tensor_summed:
+            along_tensor = (Transfer(Group("tensor"), 2 * _remote(tensor_summed, layout.tensor)),)
         flight = _in_flight(f"the reduction of {groups[0].name}")
         start = Operation(
             REDUCE,
@@ -186,12 +190,13 @@ class Operations:
             transfers=(
                 Transfer(_SHARDS, _remote(scattered + 2 * replicated, layout.shard)),
                 Transfer(_REPLICAS, 2 * _remote(replicated, layout.replicate)),
+                *(along_tensor if layout.shard == 1 else ()),
             ),
             seconds=machine.device.copy_seconds(packed),
             scratch_bytes=packed,
         )
         replicate = None
-        if layout.replicate > 1 and layout.shard > 1:
+        if (layout.replicate > 1 or along_tensor) and layout.shard > 1:
             scattering, flight = flight, _in_flight(f"the all-reduce of {groups[0].name}")
             # The unreduced gradients are gone by now. A staged sum holds a peer's share as well.
             summing = own_share * (2 if machine.staged else 1) + replicated
@@ -200,7 +205,10 @@ class Operations:
                 bucket,
                 frees=(scattering,),
                 writes=(Write(flight, summing),),
-                transfers=(Transfer(_REPLICAS, 2 * _remote(own_share, layout.replicate)),),
+                transfers=(
+                    Transfer(_REPLICAS, 2 * _remote(own_share, layout.replicate)),
+                    *along_tensor,
+                ),
             )
         wait = Operation(
             AWAIT_REDUCE,

@@ -74,6 +74,8 @@ class ParamGroup:
     # Collectives that read the stored shards, and that add to their gradient after its reduction.
     shard_readers: tuple[Part, ...] = ()
     shard_writers: tuple[Part, ...] = ()
+    # One rank's share of the gradients that are summed along the tensor axis: those not cut along it.
+    tensor_summed_bytes: int = 0
 
     @property
     def gradient_bytes(self) -> int:

@@ -59,11 +59,10 @@ class Fallback:
         if refusal.reason not in self._warned:
             self._warned.add(refusal.reason)
             what = "It runs" if refusal.is_lasting else "Such a step runs"
-            warnings.warn(
-                f"{refusal.reason} {what} eagerly instead, as under shard().",
-                ShardweaveWarning,
-                stacklevel=7,
-            )
+            message = f"{refusal.reason} {what} eagerly instead, as under shard()."
+            if self._sharding.mesh.layout.tensor > 1:
+                message += " Tensor ranks then repeat each other's work, on whole weights."
+            warnings.warn(message, ShardweaveWarning, stacklevel=7)
 
     def _refuse_what_needs_a_graph(self, refusal: Refusal, training: bool) -> None:
         remedy = (

@@ -87,9 +87,9 @@ def _interpret(
     trim_heap = has_budget and not mesh.hardware.is_asynchronous
     with contextlib.ExitStack() as stack:
         if draws and len(mesh.control.ranks) > 1:
-            stack.enter_context(
-                randomness.own_stream(mesh.hardware, mesh.control.index, always_advance=True)
-            )
+            randomness.align_tensor_ranks(mesh)
+            stream = mesh.control.index // mesh.layout.tensor  # Tensor ranks share one.
+            stack.enter_context(randomness.own_stream(mesh.hardware, stream, always_advance=True))
         stack.enter_context(torch.no_grad())
         # Whatever autocast was to do is in the graph already.
         stack.enter_context(torch.autocast(mesh.device.type, enabled=False))

@@ -17,19 +17,22 @@ def structure_of(path: Path, sharding: Sharding) -> Structure:
     uses, segments = path.parts_by_use(), defaultdict(set)
     for use in path.uses:
         segments[use.parameter].add(use.part.segment)
-    groups = []
+    groups, has_tensor_axis = [], sharding.mesh.layout.tensor > 1
     for unit in sharding.units:
         alike = defaultdict(list)
         for parameter in unit.parameters:
             alike[frozenset(segments[parameter.name]), parameter.owners].append(parameter)
-        groups += [_group(unit, members, uses) for members in alike.values()]
+        groups += [_group(unit, members, uses, has_tensor_axis) for members in alike.values()]
     groups.sort(key=lambda group: min((part.segment for part in group.users), default=0))
     dependencies = tuple(sorted(path.dependencies))
     return Structure(path.segments, tuple(groups), dependencies, path.collectives, path.training)
 
 
 def _group(
-    unit: Unit, members: Sequence[Parameter], uses: Mapping[tuple[str, str], set[Part]]
+    unit: Unit,
+    members: Sequence[Parameter],
+    uses: Mapping[tuple[str, str], set[Part]],
+    has_tensor_axis: bool,
 ) -> ParamGroup:
     def parts(how: str) -> tuple[Part, ...]:
         return tuple(sorted({part for member in members for part in uses[member.name, how]}))
@@ -38,6 +41,7 @@ def _group(
     written = [p for p in members if uses[p.name, "writers"]]
     early = [p for p in written if any(part.kind == "B" for part in uses[p.name, "writers"])]
     with_gradient = [p for p in members if p in written or uses[p.name, "shard_writers"]]
+    tensor_summed = [p for p in written if has_tensor_axis and not p.cut]
     return ParamGroup(
         name=unit.name,
         parameters=tuple(member.name for member in members),
@@ -58,11 +62,17 @@ def _group(
         packed_gradient_bytes=_gradient_bytes(
             p for p in written if _is_packed(p, p.reduce_dtype) or _needs_padding(p)
         ),
+        tensor_summed_bytes=sum(_stored_values(p) * p.reduce_dtype.itemsize for p in tensor_summed),
     )
 
 
+def _stored_values(parameter: Parameter) -> int:
+    """On the rank that has most. Like all sizes here it is the same on every rank, as plans must be."""
+    return math.prod(parameter.placements.storage.padded_shape)
+
+
 def _stored_bytes(parameters: Iterable[Parameter]) -> int:
-    return sum(math.prod(p.placements.storage.padded_shape) * p.dtype.itemsize for p in parameters)
+    return sum(_stored_values(p) * p.dtype.itemsize for p in parameters)
 
 
 def _weight_bytes(parameters: Iterable[Parameter]) -> int:
@@ -75,17 +85,17 @@ def _gradient_bytes(parameters: Iterable[Parameter]) -> int:
 
 def _computed_values(parameter: Parameter) -> int:
     """In its compute placement, with the padding that a gather brings."""
-    stored = math.prod(parameter.placements.storage.padded_shape)
+    stored = _stored_values(parameter)
     return stored * parameter.split.ranks if parameter.split else stored
 
 
 def _is_packed(parameter: Parameter, dtype: torch.dtype) -> bool:
     """Whether it is copied on its way through NCCL: for being small, or for not being cut by rows."""
-    if (split := parameter.split) is None:
+    if (split := parameter.placements.largest.split) is None:
         return False
     return math.prod(split.padded) * dtype.itemsize < buckets.UNPACKED_BYTES or split.dim > 0
 
 
 def _needs_padding(parameter: Parameter) -> bool:
-    split = parameter.split
+    split = parameter.placements.largest.split
     return split is not None and split.shape[split.dim] % split.ranks > 0

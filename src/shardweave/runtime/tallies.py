@@ -13,6 +13,8 @@ from shardweave.ir import Entry
 from shardweave.mesh.parallel_mesh import ParallelMesh
 
 _OCCASION = "finishing a step"
+# The kinds of entry that say only whether something has happened. The others are amounts.
+_FLAGS = ("check", "surprise", "reached")
 
 Entries = tuple[Entry, ...]  # What the numbers of one vector stand for.
 
@@ -83,6 +85,9 @@ class Tallies:
 
     def _own_sum(self, entries: Entries) -> Tensor:
         nothing = torch.zeros(len(entries), dtype=torch.float64, device=self._mesh.device)
+        # Tensor ranks all have the same amounts, which must count once. A flag counts on any rank.
+        if self._mesh.tensor.index and not all(entry.kind in _FLAGS for entry in entries):
+            return nothing
         return torch.stack([nothing, *self._vectors[entries]]).sum(0)
 
 

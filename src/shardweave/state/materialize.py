@@ -45,6 +45,9 @@ def materialize(sharding: Sharding, weights: str | PathLike[str] | None) -> None
     """
     mesh, control = sharding.mesh, sharding.mesh.control
     is_late = sharding.stored
+    if mesh.layout.tensor > 1:
+        cuts = {p.name: str(p.cut) for p in sharding.parameters}
+        control.agree(_OCCASION, {"the cuts along the tensor axis": cuts})
     unstored: list[ModelTensor] = [p for p in sharding.parameters if not p.is_stored]
     if not is_late:
         unstored += sharding.buffers

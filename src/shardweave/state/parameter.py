@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shardweave import _torch
 from shardweave.comm.packing import Split
 from shardweave.errors import UsageError
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.state import optimizers
+from shardweave.state.cuts import Along
 from shardweave.state.placement import Placements
 from shardweave.state.tensors import kinds, layout, operands, superseded
+from shardweave.state.tensors.dealt import Dealt
 from shardweave.state.tensors.quantized import Encoding, is_composite
 from shardweave.wrap.precision import Precision
 
@@ -103,6 +105,25 @@ class Parameter:
     def split(self) -> Split | None:
         """The split that a gather undoes. None for a parameter that computes as it is stored."""
         return self.placements.split
+
+    @property
+    def cut(self) -> Along | None:
+        """How it is dealt out among the tensor ranks. None if each of them has all of it."""
+        return self.placements.storage.cut
+
+    @property
+    def can_be_cut(self) -> bool:
+        return not self.plain and self.encoding is None
+
+    @property
+    def compute_shape(self) -> tuple[int, ...]:
+        """As the operators of a planned step read it on this rank."""
+        return self.placements.compute_shape
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether other ranks store some of its values, so that reading it whole makes a copy."""
+        return bool(self.split or self.cut)
 
     @property
     def is_stored(self) -> bool:
@@ -200,8 +221,7 @@ class Parameter:
         home = layout.Home(mesh, self.name, self.precision.param, self.encoding)
         kind: type[Tensor] = kinds.Replicated
         if not self.plain and mesh.storage_mesh is not None:
-            dims = map(self.placements.storage.dim_along, mesh.storage_axes)
-            placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+            placements = list(map(self._placement_along, mesh.storage_axes))
             strides = torch.empty(self.shape, device="meta").stride()
             kind = kinds.Sharded
             local = DTensor.from_local(
@@ -210,6 +230,12 @@ class Parameter:
         stored = _torch.wrap_like(_torch.local_tensor(local).detach(), local, kind)
         setattr(stored, layout.HOME, home)
         return stored
+
+    def _placement_along(self, axis: str) -> Placement:
+        if axis == "tensor" and self.cut:
+            return Dealt(self.cut)
+        dim = self.placements.storage.dim_along(axis)
+        return Replicate() if dim is None else Shard(dim)
 
     def as_gradient(self, local: Tensor) -> Tensor:
         """This rank's part of a gradient, with the parameter's dtype and placements."""

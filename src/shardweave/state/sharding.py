@@ -13,6 +13,7 @@ from shardweave import _torch
 from shardweave.errors import UsageError
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.state.census import Census
+from shardweave.state.cuts import Along
 from shardweave.state.parameter import Parameter, Slot
 from shardweave.state.placement import Placements
 from shardweave.state.tensors import layout, operands
@@ -172,6 +173,27 @@ class Sharding:
         if is_ignored:
             return Placements.replicated(shape)
         return Placements.sharded(shape, self.mesh.layout.shard, self._largest_dim)
+
+    def cut_parameters(self, cuts: Mapping[str, Along]) -> None:
+        """Deal these parameters out among the tensor ranks, and leave all the others whole.
+
+        It only changes the records, so it must come before `materialize`.
+        """
+        mesh = self.mesh
+        assert cuts.keys() <= {parameter.name for parameter in self.parameters}
+        for parameter in self.parameters:
+            shape, along = parameter.shape, cuts.get(parameter.name)
+            if along == parameter.cut:
+                continue
+            assert not parameter.is_stored, f"{parameter.name} is stored already"
+            if along is None:
+                parameter.placements = self.placements_for(shape, parameter.plain)
+                continue
+            assert parameter.can_be_cut and along.dim >= 0, parameter.name
+            assert (along.cut.length, along.cut.ranks) == (shape[along.dim], mesh.layout.tensor)
+            parameter.placements = Placements.cut(
+                shape, along, mesh.coordinate["tensor"], mesh.layout.shard, self._largest_dim
+            )
 
     def _slot(self, name: str) -> Slot:
         owner, _, attribute = name.rpartition(".")

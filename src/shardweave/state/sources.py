@@ -1,6 +1,5 @@
 """How one tensor of a model is read from weight files, whole or in part."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -40,25 +39,15 @@ class Source:
         device: torch.device,
     ) -> Tensor:
         """The part that the rank at `coordinate` stores."""
-        unsharded = torch.empty(placement.shape, device="meta")
-        box = placement.part(unsharded, coordinate)
-        part = torch.empty(box.shape, dtype=dtype, device=device)
+        part = torch.empty(placement.local_shape(coordinate), dtype=dtype, device=device)
         if not part.numel():
             return part
         if self.pieces is None:
             return part.copy_(placement.part(self.compute(), coordinate))
-        offsets = _offsets(box, placement.shape)
-        for piece in self.pieces:
-            piece.copy_overlap(self.files.mapped, part, offsets)
+        for box in placement.boxes(coordinate):
+            for piece in self.pieces:
+                piece.copy_overlap(self.files.mapped, box.within(part), box.offsets)
         return part
-
-
-def _offsets(box: Tensor, shape: tuple[int, ...]) -> list[int]:
-    """Where a view that narrows a contiguous tensor of this shape begins."""
-    return [
-        int(box.storage_offset()) // math.prod(shape[dim + 1 :]) % size
-        for dim, size in enumerate(shape)
-    ]
 
 
 def converted(files: WeightFiles, prefix: str, conversion: Conversion) -> dict[str, Source]:

@@ -89,7 +89,8 @@ def _gathered_everywhere(
         if not group:
             continue
         if owner == mesh.pipeline_rank:
-            tensors = transfer.gather(mesh, group, f"gather {unit.name}", as_stored=True).wait()
+            label = f"gather {unit.name}"
+            tensors = transfer.gather_whole(mesh, group, label, as_stored=True).wait()
         else:
             tensors = [p.local.new_empty(p.shape, device=mesh.device) for p in group]
         for parameter, tensor in zip(group, tensors):

@@ -11,6 +11,7 @@ from shardweave.comm import collectives
 from shardweave.comm.endpoint import Pending
 from shardweave.comm.packing import Split
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state import joining
 from shardweave.state.parameter import Parameter
 from shardweave.state.placement import Placements
 
@@ -20,7 +21,7 @@ def gather(
 ) -> Pending[list[Tensor]]:
     """The parameters as operators read them, in one collective for each axis that they need.
 
-    With `as_stored` they keep their stored dtypes.
+    Of a cut parameter that is this tensor rank's part. With `as_stored` they keep their stored dtypes.
     """
     dtypes = [p.dtype if as_stored else p.compute_dtype for p in parameters]
     tensors = [parameter.local.detach() for parameter in parameters]
@@ -47,6 +48,21 @@ def gather(
         return [gathered.get(index, part).to(dtypes[index]) for index, part in enumerate(tensors)]
 
     return Pending(finish)
+
+
+def gather_whole(
+    mesh: ParallelMesh, parameters: Sequence[Parameter], label: str, *, as_stored: bool = False
+) -> Pending[list[Tensor]]:
+    """As `gather`, for code that knows no cuts. The tensor ranks join their parts as they wait."""
+    pending = gather(mesh, parameters, label, as_stored=as_stored)
+    cuts = {index: p.cut for index, p in enumerate(parameters) if p.cut}
+
+    def join(tensors: list[Tensor]) -> list[Tensor]:
+        parts = [tensors[index] for index in cuts]
+        whole = dict(zip(cuts, joining.joined(mesh.tensor, parts, list(cuts.values()), label)))
+        return [whole.get(index, tensor) for index, tensor in enumerate(tensors)]
+
+    return pending.then(join) if cuts else pending
 
 
 class _Route(NamedTuple):
@@ -83,6 +99,10 @@ class Reduction:
     It starts when it is made, and owns the gradients until `wait`. A gradient of None counts as
     zeros. With `may_differ`, ranks also count who had one, and a parameter that none of them used
     gets None.
+
+    Of a cut parameter, a tensor rank has the gradient of its part. Of any other it has one term,
+    and those are summed along the tensor axis too. With `is_repeated`, each has all of every
+    gradient instead, as after an eager pass.
     """
 
     def __init__(
@@ -93,22 +113,28 @@ class Reduction:
         label: str,
         *,
         may_differ: bool = False,
+        is_repeated: bool = False,
     ) -> None:
         self._mesh, self.parameters, self._label = mesh, parameters, label
         self._missing = [index for index, gradient in enumerate(gradients) if gradient is None]
         self._scattering: list[_Scattering] = []
         self._summing: list[_Summing] = []
         self._results: dict[int, Tensor | None] = {}
-        if mesh.data.size == 1:
+        if mesh.stage.size == 1:
             self._results = dict(enumerate(gradients))
             return
+        tensors = list(gradients)
+        if is_repeated:
+            tensors = list(map(self._own_term, parameters, gradients))
         placements = [parameter.placements for parameter in parameters]
         routes: dict[_Route, list[int]] = defaultdict(list)
         for index, (parameter, placed) in enumerate(zip(parameters, placements)):
-            route = _Route(placed.gathered_axis, placed.summed_axes, parameter.reduce_dtype)
-            routes[route].append(index)
-        tensors = list(gradients)
-        if may_differ and len(parameters) > 1:
+            if parameter.cut and mesh.data.size == 1:  # No other rank has a term of it.
+                self._results[index] = tensors[index]
+                continue
+            summed = placed.summed_axes if parameter.cut else (*placed.summed_axes, "tensor")
+            routes[_Route(placed.gathered_axis, summed, parameter.reduce_dtype)].append(index)
+        if may_differ and len(parameters) > 1 and routes:
             # The counts are reduced as one more gradient, on a route that reaches the most ranks.
             route = max(routes, key=_Route.axis_count)
             used = self._usage(rows=mesh.layout.shard if route.scattered_axis else 1)
@@ -119,6 +145,16 @@ class Reduction:
             self._start(
                 route, indices, [tensors[i] for i in indices], [placements[i] for i in indices]
             )
+
+    def _own_term(self, parameter: Parameter, gradient: Tensor | None) -> Tensor | None:
+        """What this rank adds of a gradient that every tensor rank has computed.
+
+        Of a whole parameter only the first one's counts. Kernels need not be deterministic, and the
+        copies would drift apart if each kept its own.
+        """
+        if gradient is None or parameter.cut is None:
+            return None if self._mesh.tensor.index else gradient
+        return parameter.placements.compute.part(gradient, self._mesh.coordinate).contiguous()
 
     def _usage(self, rows: int) -> Tensor:
         """1 for each gradient that this rank has, in a row for each rank that it is scattered to."""
@@ -148,7 +184,7 @@ class Reduction:
             self._summing.append(_Summing(indices, pending))
 
     def replicate(self) -> None:
-        """HSDP's second half: once the parts are scattered, sum them across replicas."""
+        """HSDP's second half: once the parts are scattered, sum them across their copies."""
         for indices, route, pending, bucket in self._scattering:
             summed = self._mesh.along(*route.summed_axes).all_reduce(pending.wait(), self._label)
             self._summing.append(_Summing(indices, summed.then(bucket.parts)))

@@ -1,17 +1,27 @@
 """The classes of a sharded model's tensors. `routing` decides what torch's functions do on them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.utils.hooks import RemovableHandle
 
 from shardweave import _torch
 from shardweave.errors import CaptureError, UsageError
-from shardweave.state.tensors import copies, layout, shardwise, stages, unsharding
+from shardweave.state.tensors import (
+    boxes,
+    copies,
+    cut_operators,
+    layout,
+    shardwise,
+    stages,
+    unsharding,
+)
+from shardweave.state.tensors.dealt import cut_of
 from shardweave.state.tensors.layout import HOME, Home
 from shardweave.state.tensors.operands import (
     Call,
@@ -196,6 +206,8 @@ class Sharded(_Stored, DTensor):
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         """DTensor's own takes the gradient to be equal on all ranks, and so would not average it."""
+        if cut_of(self):
+            return self._joined(grad_placements)
         home = layout.home_of(self)
         if home and grad_placements is None and torch.is_grad_enabled() and not is_being_compiled():
             with _torch.without_torch_function():
@@ -203,6 +215,45 @@ class Sharded(_Stored, DTensor):
                     substitute = substitute_for(self)
                     return unsharding.unshard(self, home) if substitute is None else substitute
         return super().full_tensor(grad_placements=grad_placements)
+
+    def _joined(self, grad_placements: Any = None) -> Tensor:
+        """`full_tensor` of one that is cut along the tensor axis."""
+        home = layout.home_of(self)
+        if home is None or grad_placements is not None or is_being_compiled():
+            raise cut_operators.refusal("This form of full_tensor()", home)
+        with _torch.without_torch_function():
+            substitute = substitute_for(self)
+            return unsharding.unshard(self, home) if substitute is None else substitute
+
+    def redistribute(
+        self,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        **options: Any,
+    ) -> DTensor:
+        """One that is cut goes by way of the whole tensor."""
+        if not cut_of(self):
+            return super().redistribute(device_mesh, placements, **options)
+        if device_mesh in (None, self.device_mesh) and tuple(placements or ()) == self.placements:
+            return self
+        everywhere = [Replicate()] * self.device_mesh.ndim
+        whole = DTensor.from_local(self._joined(), self.device_mesh, everywhere)
+        return whole.redistribute(device_mesh, placements, **options)
+
+    # Torch's distributed checkpoints, and ours, ask these three where a rank's values belong.
+
+    def __create_write_items__(self, fqn: str, object: Any) -> Any:
+        if cut_of(self):
+            return boxes.write_items(self, fqn)
+        return super().__create_write_items__(fqn, object)
+
+    def __create_chunk_list__(self) -> Any:
+        return boxes.chunks(self) if cut_of(self) else super().__create_chunk_list__()  # type: ignore[no-untyped-call]
+
+    def __get_tensor_shard__(self, index: Any) -> Any:
+        if cut_of(self):
+            return boxes.values_at(self, index.offset)
+        return super().__get_tensor_shard__(index)  # type: ignore[no-untyped-call]
 
     def data_ptr(self) -> int:
         """It tells tensors apart, but is no address: native code would read past the shard."""
@@ -240,6 +291,8 @@ class Sharded(_Stored, DTensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """What autograd computes, such as a sum of two gradients, must have this class too."""
         home = next(filter(None, map(layout.home_of, tensors_in(args))), None)
+        if any(map(cut_of, tensors_in(args))):
+            return cut_operators.run(op, args, kwargs or {}, home, Sharded)
         # In torch 2.9 a view must have its base's class, and DTensor makes only its own.
         bases: list[Tensor] = [t for t in tensors_in(args) if op.is_view and type(t) is Sharded]
         try:

@@ -18,6 +18,9 @@ from shardweave.comm.control import union
 from shardweave.comm.packing import Split
 from shardweave.errors import UsageError
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state import joining
+from shardweave.state.placement import AxisSplit, Placement
+from shardweave.state.tensors.dealt import cut_of
 from shardweave.state.tensors.quantized import Encoding
 
 HOME = "_shardweave_home"
@@ -66,13 +69,15 @@ def home_of(item: object) -> Home | None:
     return getattr(item, HOME, None) if isinstance(item, Tensor) else None
 
 
-def split_of(tensor: Tensor) -> Split | None:
-    """None for a tensor that is replicated."""
+def placement_of(tensor: Tensor) -> Placement:
+    """How a stored tensor lies on the mesh. It has no `axes` if every rank has all of it."""
+    splits: tuple[AxisSplit, ...] = ()
     if isinstance(tensor, DTensor):
         for axis, placement in enumerate(tensor.placements):
             if isinstance(placement, Shard):
-                return Split(tuple(tensor.shape), placement.dim, tensor.device_mesh.size(axis))
-    return None
+                splits = (AxisSplit("shard", placement.dim, tensor.device_mesh.size(axis)),)
+                break
+    return Placement(tuple(tensor.shape), splits, cut_of(tensor))
 
 
 @contextlib.contextmanager
@@ -85,16 +90,23 @@ def outside_autograd() -> Iterator[None]:
 def gathered(tensor: Tensor, home: Home) -> Tensor:
     """The unsharded tensor. It is a copy only if the tensor is split."""
     with outside_autograd():
-        local, split = _torch.local_tensor(tensor).detach(), split_of(tensor)
-        if split is None:
+        local, placement = _torch.local_tensor(tensor).detach(), placement_of(tensor)
+        if not placement.axes:
             return local
-        (unsharded,) = collectives.gather(
-            home.mesh.shards,
-            [local.to(home.mesh.device)],
-            [split],
-            [local.dtype],
-            f"reading {home.name}",
-        ).wait()
+        mesh, label = home.mesh, f"reading {home.name}"
+        if placement.cut and local.shape != placement.local_shape(mesh.coordinate):
+            raise UsageError(
+                f"A DTensor was built by hand with the placements of {home.name}, which is cut "
+                "along the tensor axis in a way that torch does not know. Pass the whole tensor, "
+                "as model.load_state_dict() and copy_() take it."
+            )
+        unsharded = local.to(mesh.device)
+        for _, dim, ranks in placement.splits:
+            split = Split(placement.on_tensor_rank(mesh.tensor.index).shape, dim, ranks)
+            started = collectives.gather(mesh.shards, [unsharded], [split], [local.dtype], label)
+            (unsharded,) = started.wait()
+        if placement.cut:
+            (unsharded,) = joining.joined(mesh.tensor, [unsharded], [placement.cut], label)
         # Through `.data`, so that autograd does not take it for a view of the bucket.
         return _torch.data_of(unsharded.to(local.device))
 
@@ -110,10 +122,10 @@ def gathered_if_stored(tensor: Tensor) -> Tensor:
 
 def own_part(unsharded: Tensor, like: Tensor, home: Home) -> Tensor:
     """What this rank would store of `unsharded`, or of a tensor that broadcasts to `like`."""
-    split = split_of(like)
-    if split is None:
+    placement = placement_of(like)
+    if not placement.axes:
         return unsharded
-    return split.part(unsharded.expand(split.shape), home.mesh.coordinate["shard"])
+    return placement.part(unsharded.expand(placement.shape), home.mesh.coordinate)
 
 
 def stored_like(local: Tensor, like: Tensor) -> Tensor:
@@ -125,10 +137,10 @@ def stored_like(local: Tensor, like: Tensor) -> Tensor:
 
 
 def from_first_rank(unsharded: Tensor, home: Home) -> None:
-    """Give every data rank the first one's values, since ranks may be seeded apart."""
+    """Give every rank of the stage the first one's values, since ranks may be seeded apart."""
     with outside_autograd():
         sent = unsharded.to(home.mesh.device).contiguous()
-        home.mesh.data.broadcast(sent, 0, f"editing {home.name}").wait()
+        home.mesh.stage.broadcast(sent, 0, f"editing {home.name}").wait()
         if sent is not unsharded:
             unsharded.copy_(sent)
 
@@ -150,12 +162,12 @@ class _Projection(NamedTuple):
 
 
 def are_same(values: Sequence[Tensor], mesh: ParallelMesh, label: str) -> bool:
-    """Whether all data ranks have these values."""
-    if mesh.data.size == 1:
+    """Whether all ranks of the stage have these values."""
+    if mesh.stage.size == 1:
         return True
     with outside_autograd():
         own = [figure for value in values for figure in _fingerprint(value)]
-    distinct = mesh.data.fold([own], union, label)
+    distinct = mesh.stage.fold([own], union, label)
     first, *others = ([_Projection(*fields) for fields in each] for each in distinct)
     return all(_are_close(first, other) for other in others)
 

@@ -11,8 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from shardweave import _torch
 from shardweave.comm import collectives
+from shardweave.comm.communicator import Communicator
 from shardweave.comm.packing import Split
 from shardweave.state.tensors import layout
+from shardweave.state.tensors.dealt import cut_of
 from shardweave.state.tensors.layout import Home
 from shardweave.state.tensors.operands import IN_PLACE_OPERATORS, Call, is_derived
 
@@ -44,9 +46,12 @@ def is_pointwise(name: str) -> bool:
 
 def are_alike(tensor: Tensor, like: Tensor) -> bool:
     """Whether they have the same shape and placements."""
-    return tensor.shape == like.shape and (
-        getattr(tensor, "placements", None) == getattr(like, "placements", None)
-    )
+    if tensor.shape != like.shape:
+        return False
+    if getattr(tensor, "placements", None) != getattr(like, "placements", None):
+        return False
+    # One that was built by hand may claim a cut, and hold some other part.
+    return not cut_of(like) or _torch.local_tensor(tensor).shape == _torch.local_tensor(like).shape
 
 
 def stays_sharded(call: Call) -> bool:
@@ -56,6 +61,7 @@ def stays_sharded(call: Call) -> bool:
         is_pointwise(call.name)
         and call.name != "where"
         and isinstance(first, DTensor)
+        and not cut_of(first)  # DTensor would have to differentiate it, and knows no cuts.
         and all(isinstance(other, DTensor) and are_alike(other, first) for other in others)
     )
 
@@ -102,7 +108,7 @@ def _pointwise(call: Call) -> Any:
         if not item.dim() or not (call.is_stored(item) or call.is_stored(like)):
             return item
         # An operand from elsewhere may differ by rank, so a new result must be unsharded.
-        if target is None or layout.split_of(item) or not call.is_stored(like):
+        if target is None or layout.placement_of(item).axes or not call.is_stored(like):
             raise _NeedsGather
         if not is_derived(item) and not call.is_stored(item):
             sliced.append(item)
@@ -153,10 +159,13 @@ def _norms(call: Call) -> object:
         return found
 
     norms = [norm(_torch.local_tensor(tensor)) for tensor in tensors]
-    if split := [at for at, tensor in enumerate(tensors) if layout.split_of(tensor)]:
-        rows = _from_every_shard(torch.stack([norms[at] for at in split]), call.home)
-        for at, total in zip(split, torch.linalg.vector_norm(rows, order, dim=0)):
-            norms[at] = total
+    axes = [layout.placement_of(tensor).axes for tensor in tensors]
+    for axis in ("shard", "tensor"):
+        if split := [at for at, own in enumerate(axes) if axis in own]:
+            row = torch.stack([norms[at] for at in split])
+            rows = _from_every_rank(call.home.mesh.along(axis), row, call.home)
+            for at, total in zip(split, torch.linalg.vector_norm(rows, order, dim=0)):
+                norms[at] = total
     results = [
         call.derived(n.to(t.real.dtype if t.is_complex() else t.dtype, copy=True))
         for n, t in zip(norms, tensors)
@@ -178,12 +187,11 @@ def _order_of_full_norm(name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     return float(order) if is_vector_norm and 0 < order <= math.inf else None
 
 
-def _from_every_shard(row: Tensor, home: Home) -> Tensor:
-    shards = home.mesh.shards
-    split = Split((shards.size, len(row)), 0, shards.size)
+def _from_every_rank(ranks: Communicator, row: Tensor, home: Home) -> Tensor:
+    split = Split((ranks.size, len(row)), 0, ranks.size)
     with layout.outside_autograd():
         (rows,) = collectives.gather(
-            shards, [row[None].to(shards.device)], [split], [row.dtype], f"the norm of {home.name}"
+            ranks, [row[None].to(ranks.device)], [split], [row.dtype], f"the norm of {home.name}"
         ).wait()
     return rows.to(row.device)
 

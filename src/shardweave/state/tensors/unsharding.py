@@ -13,6 +13,7 @@ from shardweave import _torch
 from shardweave.comm import collectives
 from shardweave.errors import UsageError
 from shardweave.state.tensors import layout
+from shardweave.state.tensors.dealt import Dealt
 from shardweave.state.tensors.layout import Home
 from shardweave.state.tensors.operands import Call, is_derived, owner_of, tensors_in
 
@@ -132,7 +133,9 @@ def unshard(stored: Tensor, home: Home) -> Tensor:
 def is_laid_out_as_ours(tensor: DTensor, home: Home) -> bool:
     mesh = home.mesh
     return tensor.device_mesh == mesh.storage_mesh and all(
-        placement.is_replicate() or (placement.is_shard() and role == "shard")
+        placement.is_replicate()
+        or (placement.is_shard() and role == "shard")
+        or isinstance(placement, Dealt)
         for role, placement in zip(mesh.storage_axes, tensor.placements)
     )
 
