@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardweave.comm.communicator import Communicator
 from shardweave.comm.endpoint import Pending
+from shardweave.errors import PlanError
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.state.parameter import Parameter
 
@@ -31,6 +32,9 @@ class Collective(ABC):
     The node's task is cut into parts before and after it. The checker, the simulator and the
     interpreter know only what this class declares, so a new kind needs no change to them. Every rank
     along the axis must have the same collectives in the same tasks, whatever the shape of its batch.
+
+    Ranks along a split axis read the same batch, so there graphs may differ. The plan has slots for
+    the most collectives that any has in a task, and a micro-batch skips those that it does not need.
     """
 
     name: str  # For plans and errors. It should name the parameter or module concerned.
@@ -51,6 +55,12 @@ class Collective(ABC):
     def start(self, call: CollectiveCall, operands: Sequence[Tensor]) -> Pending[Sequence[Tensor]]:
         """From the node's operands, which it must not edit, to the node's results."""
 
-    @abstractmethod
     def start_idle(self, call: CollectiveCall) -> Pending[Sequence[Tensor]]:
-        """Take part for a rank that has fewer micro-batches than the others, and lacks this one."""
+        """Take part for a rank that has fewer micro-batches than the others, and lacks this one.
+
+        Along a split axis all members lack it, so this is never called.
+        """
+        raise PlanError(
+            f"The collective {self.name} has no start_idle, so every rank needs the same number "
+            "of micro-batches."
+        )

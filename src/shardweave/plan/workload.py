@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardweave.plan.layout import SPLIT_AXES
+
 # How much of a segment's forward pass is run again in backward, from least to most.
 LEVELS = ("none", "cheap", "full")
 # Forward, the backward that earlier segments wait for, and the weight gradients that can wait.
@@ -49,6 +51,11 @@ class CollectivePart(NamedTuple):
     name: str
     axis: str
     purpose: str  # Collectives of one axis and purpose share a communicator, and so a queue.
+
+    @property
+    def is_slot(self) -> bool:
+        """Whether a micro-batch may skip it. Along a split axis, all members then do."""
+        return self.axis in SPLIT_AXES
 
 
 @dataclass(frozen=True)
@@ -159,9 +166,13 @@ class Workload:
     notes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # As a `Graph` has them.
 
     def costs_at(self, levels: Sequence[str]) -> Iterator[tuple[Part, Cost]]:
-        """Each part's cost when segment i is recomputed at `levels[i]`."""
+        """Each part's cost when segment i is recomputed at `levels[i]`.
+
+        A segment has the costs of one graph, so parts that only other graphs have cost nothing.
+        """
+        absent = Cost()
         for part in self.structure.parts:
-            yield part, self.costs[levels[part.segment]][part]
+            yield part, self.costs[levels[part.segment]].get(part, absent)
 
     def seconds_at(self, levels: Sequence[str]) -> dict[str, list[float]]:
         """The compute of each kind of task, by segment."""

@@ -119,9 +119,13 @@ def paths_of_all(mesh: ParallelMesh, own: Iterable[Path]) -> dict[Path, int]:
 
 
 def require_same_collectives(ranks: Mapping[Path, int]) -> None:
-    """A rank can idle through compute that it lacks, but not through a collective unknown to it."""
+    """A rank can idle through compute that it lacks, but not through a collective unknown to it.
+
+    Slots are exempt, since the ranks that meet in one run the same graph.
+    """
     for (first, rank), (second, other) in permutations(ranks.items(), 2):
-        if only := [each.name for each in first.collectives if each not in second.collectives]:
+        known = second.required_collectives
+        if only := [each.name for each in first.required_collectives if each not in known]:
             raise RankError(
                 f"Ranks take different paths through the model: rank {rank} exchanges "
                 f"{listing(dict.fromkeys(only), 3)}, which a micro-batch of rank {other} does not. "

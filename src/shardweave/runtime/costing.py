@@ -125,6 +125,8 @@ def _costliest(candidates: Iterable[Costs]) -> Costs:
 
 def _corrected(costs: Costs, measured: Mapping[tuple[str, Part], Measurement]) -> Costs:
     """Measured costs where there are any; elsewhere estimates, scaled by how far off those were."""
+    # A segment has the parts of its costliest graph, and another graph may have had more.
+    measured = {(level, p): each for (level, p), each in measured.items() if p in costs[level]}
     expected = sum(costs[level][part].seconds for level, part in measured)
     scale = sum(each.seconds for each in measured.values()) / expected if expected else 1.0
 

@@ -126,7 +126,7 @@ class Fingerprint(NamedTuple):
 
     plan: str  # Graphs that share it need the same of a plan.
     path: str  # The stages of one pipeline must share it.
-    collectives: str  # All micro-batches of a step must share it.
+    collectives: str  # Of the required ones. All micro-batches of a step must share it.
 
     @classmethod
     def of(cls, prepared: PreparedGraph, sharding: Sharding) -> "Fingerprint":
@@ -135,7 +135,7 @@ class Fingerprint(NamedTuple):
             path = replace(path, dependencies=frozenset())
         own = digest(path.to_data())
         parameters = [(str(each.dtype), each.is_trained) for each in sharding.parameters]
-        collectives = [(path.segments[c.part.segment], c.name) for c in path.collectives]
+        collectives = [(path.segments[c.part.segment], c.name) for c in path.required_collectives]
         return cls(digest([own, parameters, prepared.graph.tallied()]), own, digest(collectives))
 
 

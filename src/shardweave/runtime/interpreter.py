@@ -21,6 +21,7 @@ from shardweave.ir import (
 )
 from shardweave.ir.regions import Edge, Region
 from shardweave.plan import operations
+from shardweave.plan.layout import SPLIT_AXES
 from shardweave.plan.program import Bucket, Instruction, Message
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import Part
@@ -54,7 +55,7 @@ class Interpreter:
     """Owns all that one step has gathered, summed or set in flight on this rank.
 
     It trusts the checker, and does only what each instruction says. A rank with fewer micro-batches
-    than the plan skips their compute, but no collective.
+    than the plan skips their compute, but no collective that other data ranks take part in.
     """
 
     def __init__(self, loaded: LoadedPlan, frames: Sequence[Frame]) -> None:
@@ -117,10 +118,15 @@ class Interpreter:
     def _on_part(self, instruction: Instruction, part: Part, label: str) -> None:
         key, frame = (part, instruction.microbatch), self._frames.get(instruction.microbatch)
         if instruction.code == operations.COLLECTIVE:
+            is_slot = instruction.operation.transfers[0].group.axis in SPLIT_AXES
+            if is_slot and not (frame and part in frame.executable.regions):
+                return
             communicator = self._communicator(instruction)
             call = CollectiveCall(self._mesh, communicator, label, self._totals.edit_later)
             self._collectives[key] = self._start_collective(call, part, frame)
         elif instruction.code == operations.AWAIT_COLLECTIVE:
+            if key not in self._collectives:  # The slot was skipped.
+                return
             results = self._collectives.pop(key).wait()
             if frame:
                 self._keep_results(frame.executable.regions[part].region, results, frame)
@@ -151,7 +157,7 @@ class Interpreter:
     def _start_collective(
         self, call: CollectiveCall, part: Part, frame: Frame | None
     ) -> Pending[Sequence[Tensor]]:
-        # All of a step's graphs have the same collectives, and every rank has a first micro-batch.
+        # All of a step's graphs have the required collectives, and every rank has a micro-batch.
         compiled = (frame or self._frames[0]).executable.regions[part]
         node = compiled.region.collective
         assert node and node.collective

@@ -70,6 +70,11 @@ class Path:
             self.training,
         )
 
+    @property
+    def required_collectives(self) -> list[CollectivePart]:
+        """Those in which every micro-batch of every rank must take part."""
+        return [each for each in self.collectives if not each.is_slot]
+
     def parts_by_use(self) -> Mapping[tuple[str, str], set[Part]]:
         """By the name of a parameter, and by `how`."""
         parts = defaultdict(set)
@@ -135,9 +140,14 @@ def _interleaved(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, 
 
 
 def union(paths: Sequence[Path]) -> Path:
-    """Of paths that have the same segments and collectives."""
+    """Of paths that have the same segments and required collectives. It has the slots of all."""
+    collectives: dict[Part, CollectivePart] = {}
+    for path in sorted(paths, key=lambda path: -len(path.collectives)):
+        for collective in path.collectives:
+            collectives.setdefault(collective.part, collective)
     return replace(
         paths[0],
+        collectives=tuple(collectives.values()),
         uses=frozenset().union(*(path.uses for path in paths)),
         dependencies=frozenset().union(*(path.dependencies for path in paths)),
     )
