@@ -5,7 +5,7 @@ the planner can try other levels of recomputation.
 """
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -13,8 +13,9 @@ from typing import NamedTuple
 from shardweave.ir.graph import Graph
 from shardweave.ir.nodes import Node, Value
 from shardweave.ir.outputs import GraphOutput
+from shardweave.ir.parts import Numbering
 from shardweave.ir.recomputation import recomputed
-from shardweave.plan.workload import KINDS, Part, Task
+from shardweave.plan.workload import KINDS, Part
 from shardweave.state.parameter import Parameter
 
 
@@ -53,11 +54,10 @@ Regions = dict[Part, Region]
 
 def cut(graph: Graph, levels: Sequence[str]) -> Regions:
     """`levels[s]` says how much of segment s is recomputed. The regions come in an order that runs."""
-    part_of, last_part = _number_parts(graph)
-    parts = (Part(*task, n) for task in graph.task_order() for n in range(last_part[task] + 1))
-    regions = {part: Region(part) for part in parts}
+    numbering = Numbering(graph)
+    part_of, regions = numbering.part_of, {part: Region(part) for part in numbering.parts}
     for output in graph.outputs:
-        regions[Part(*output.task, last_part[output.task])].outputs.append(output)
+        regions[part_of[output]].outputs.append(output)
     unconditional = defaultdict(list)
     for node in graph.nodes:
         if node.once or node.collective:
@@ -107,19 +107,3 @@ def spread(regions: Regions, places: Sequence[int], segments: int) -> Regions:
         inputs = {value: maker and moved(maker) for value, maker in region.inputs.items()}
         wider[moved(part)] = replace(region, part=moved(part), inputs=inputs)
     return wider
-
-
-def _number_parts(graph: Graph) -> tuple[dict[Node, Part], Counter[Task]]:
-    """Each node's part, and the number of each task's last part."""
-    part_of: dict[Node, Part] = {}
-    last_part: Counter[Task] = Counter()
-    current = {task: Part(*task) for task in graph.task_order()}
-    for node in graph.nodes:
-        task = node.task
-        if node.collective:
-            part_of[node] = Part(*task, last_part[task] + 1)
-            last_part[task] += 2
-            current[task] = Part(*task, last_part[task])
-        else:
-            part_of[node] = current[task]
-    return part_of, last_part

@@ -1,4 +1,4 @@
-"""From a schedule of stages to a program: order the parts, then weave communication in."""
+"""From a schedule of stages to a program: weaves communication into the order of the parts."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from shardweave.plan import buckets
 from shardweave.plan.operations import Operations, PartOperations, Reduce
+from shardweave.plan.ordering import PartOrder
 from shardweave.plan.program import (
     Bucket,
     Buffer,
@@ -17,8 +18,8 @@ from shardweave.plan.program import (
     Message,
     Program,
 )
-from shardweave.plan.schedules import Action, Costs, Schedule
-from shardweave.plan.workload import Part, Structure, Task
+from shardweave.plan.schedules import Costs, Schedule
+from shardweave.plan.workload import Part, Structure
 
 # A parameter group that is read again within this many tasks is not worth freeing.
 _NEAR = 5
@@ -35,13 +36,12 @@ def lower(
     `owners` says which ranks store each parameter group, if that is settled already.
     """
     structure, placement = operations.workload.structure, schedule.placement
-    stage_of = [stage for stage, ends in enumerate(pairwise(choices.cuts)) for _ in range(*ends)]
-    rank_of = tuple(placement[stage] for stage in stage_of)
+    order = PartOrder(structure, schedule, choices)
+    rank_of = tuple(placement[stage] for stage in order.stage_of)
     owners = owners or _owners(structure, rank_of)
     of_parts = operations.of_parts(choices.levels, rank_of)
-    order = _PartOrder(structure, choices, is_pipeline=len(schedule.ranks) > 1)
-    ranks = [_Rank(row, order, operations, of_parts, choices) for row in schedule.ranks]
-    messages = _weave_messages(ranks, operations, of_parts, rank_of, schedule, choices)
+    ranks = [_Rank(at, order, operations, of_parts, choices) for at in range(len(schedule.ranks))]
+    messages = _weave_messages(ranks, operations, of_parts, rank_of, order.turns, choices)
     footprints = []
     for index, rank in enumerate(ranks):
         stored = {group: placed for group, placed in enumerate(owners) if index in placed}
@@ -59,7 +59,7 @@ def lower(
     return Program(
         ranks=[rank.instructions() for rank in ranks],
         structure=structure,
-        stage_of=stage_of,
+        stage_of=order.stage_of,
         rank_of=rank_of,
         owners=owners,
         messages=messages,
@@ -81,37 +81,6 @@ def _owners(structure: Structure, rank_of: Sequence[int]) -> list[tuple[int, ...
     used = list(zip(structure.groups, users(structure, rank_of)))
     home = {group.name: ranks[:1] for group, ranks in used if ranks}
     return [ranks or home.get(group.name, (0,)) for group, ranks in used]
-
-
-class _PartOrder:
-    """Which parts each action of a schedule stands for, in order."""
-
-    def __init__(self, structure: Structure, choices: Choices, is_pipeline: bool) -> None:
-        # Or else the schedule's W actions are empty, and B runs their parts too.
-        schedules_weights = is_pipeline and choices.deferred > 0
-        self._parts: dict[tuple[str, int], list[Part]] = {}
-        for stage, (first, end) in enumerate(pairwise(choices.cuts)):
-            segments = range(first, end)
-            tasks = {"F": [Task("F", segment) for segment in segments], "B": [], "W": []}
-            if structure.training and schedules_weights:
-                tasks |= {kind: [Task(kind, s) for s in reversed(segments)] for kind in "BW"}
-            elif structure.training:
-                tasks["B"] = _backward_with_weights(segments, choices.deferred)
-            for kind, own in tasks.items():
-                self._parts[kind, stage] = [p for task in own for p in structure.parts_of(task)]
-
-    def parts_of(self, action: Action) -> list[Part]:
-        return self._parts[action.kind, action.stage]
-
-
-def _backward_with_weights(segments: range, deferred: int) -> list[Task]:
-    """Each W follows its B, but the last few wait, to hide the first segment's reduction."""
-    tasks = []
-    for segment in reversed(segments):
-        tasks.append(Task("B", segment))
-        if segment > deferred or segment == 0:
-            tasks.append(Task("W", segment))
-    return tasks + [Task("W", segment) for segment in reversed(segments[1 : deferred + 1])]
 
 
 class _Stay(NamedTuple):
@@ -143,21 +112,17 @@ class _Rank:
 
     def __init__(
         self,
-        actions: Sequence[Action],
-        order: _PartOrder,
+        rank: int,
+        order: PartOrder,
         operations: Operations,
         of_parts: PartOperations,
         choices: Choices,
     ) -> None:
         self._operations, self._of_parts = operations, of_parts
         self._groups = operations.workload.structure.groups
-        self._choices = choices
-        self.parts: list[Part] = []
-        self.actions: list[Action] = []  # That each part belongs to.
-        for action in actions:
-            parts = order.parts_of(action)
-            self.parts += parts
-            self.actions += [action] * len(parts)
+        self._choices, self._order = choices, order
+        self._slot_before = operations.workload.structure.slot_before
+        self.parts, self._microbatches, self.turns = order.row(rank)
         self.positions: dict[Part, list[int]] = {}
         for position, part in enumerate(self.parts):
             self.positions.setdefault(part, []).append(position)
@@ -167,18 +132,24 @@ class _Rank:
         self._epilogue: list[Instruction] = []
         self.results: list[Buffer] = [operations.result[part] for part in self.positions]
         for part, wait in of_parts.wait.items():
-            for position in self.positions.get(part, ()):
-                self.after[position].append(Instruction(wait, self._microbatch(position)))
+            last = self.last_of(part)
+            places = self.after if last == part else self.waits
+            for position in self.positions.get(last, ()):
+                places[position].append(Instruction(wait, self._microbatch(position)))
+
+    def last_of(self, part: Part) -> Part:
+        """After which a part's results are there. A slot is awaited just before the next part."""
+        return part.after(1) if part.after(1) in self._slot_before else part
 
     def instructions(self) -> list[Instruction]:
         run, starts, waits, after = self._of_parts.run, self.starts, self.waits, self.after
         listed: list[Instruction] = []
-        for position, (part, action) in enumerate(zip(self.parts, self.actions)):
+        for position, (part, microbatch) in enumerate(zip(self.parts, self._microbatches)):
             if position in starts:
                 listed += starts[position]
             if position in waits:
                 listed += waits[position]
-            listed.append(Instruction(run[part], action.microbatch))
+            listed.append(Instruction(run[part], microbatch))
             if position in after:
                 listed += after[position]
         return listed + waits[len(self.parts)] + self._epilogue
@@ -187,14 +158,18 @@ class _Rank:
         return {self._microbatch(position): position for position in self.positions[part]}
 
     def _microbatch(self, position: int) -> int:
-        return self.actions[position].microbatch
+        return self._microbatches[position]
+
+    def _pair(self, position: int) -> int:
+        return self._order.pair_of(self._microbatches[position])
 
     def _positions_of(self, parts: Iterable[Part]) -> list[int]:
         return sorted(position for part in parts for position in self.positions.get(part, ()))
 
     def _demand(self, position: int, nbytes: int) -> buckets.Demand:
-        kind, stage, microbatch = self.actions[position]
-        return buckets.Demand(nbytes, (kind == "F", stage, microbatch))
+        part = self.parts[position]
+        stage = self._order.stage_of[part.segment]
+        return buckets.Demand(nbytes, (part.kind == "F", stage, self._pair(position)))
 
     def weave_gathers(self) -> None:
         stays = sorted(self._stays())
@@ -266,7 +241,7 @@ class _Rank:
             if index in self._choices.kept or not group.scattered_bytes:
                 last_writes: Iterable[int] = writes[-1:]
             else:
-                last_writes = {self._microbatch(at): at for at in writes}.values()
+                last_writes = {self._pair(at): at for at in writes}.values()
             for position in last_writes:
                 yield _Completion(position, index)
 
@@ -316,7 +291,7 @@ def _weave_messages(
     operations: Operations,
     of_parts: PartOperations,
     rank_of: Sequence[int],
-    schedule: Schedule,
+    turns: Schedule,
     choices: Choices,
 ) -> list[Message]:
     """Send at once; post each receive as its producer starts; retire sends once consumed.
@@ -332,15 +307,16 @@ def _weave_messages(
     if not consumers:
         return []
     # Messages are ordered by these times, so nothing may take none.
-    timeline = schedule.timeline([Costs(f + 1e-6, b + 1e-6, w + 1e-6) for f, b, w in choices.pace])
-    starts = [[timeline[action][0] for action in rank.actions] for rank in ranks]
+    timeline = turns.timeline([Costs(f + 1e-6, b + 1e-6, w + 1e-6) for f, b, w in choices.pace])
+    starts = [[timeline[turn][0] for turn in rank.turns] for rank in ranks]
     messages = sorted(consumers)
     sendings = []
     for index, message in enumerate(messages):
         source, receiver = message.source, ranks[message.destination]
         receiver.results.append(operations.result[message.producer])
         uses = [receiver.position_by_microbatch(part) for part in consumers[message]]
-        for microbatch, sent_at in ranks[source].position_by_microbatch(message.producer).items():
+        last = ranks[source].last_of(message.producer)
+        for microbatch, sent_at in ranks[source].position_by_microbatch(last).items():
             used_at = min(positions[microbatch] for positions in uses)
             sendings.append(
                 _Sending(starts[source][sent_at], source, sent_at, index, microbatch, used_at)
@@ -351,7 +327,7 @@ def _weave_messages(
         sender, receiver = ranks[source], ranks[destination]
         count_earlier = bisect_left if source < destination else bisect_right
         posted_at = count_earlier(starts[destination], moment)
-        _, consumed = timeline[receiver.actions[used_at]]
+        _, consumed = timeline[receiver.turns[used_at]]
         retired_at = bisect_right(starts[source], consumed)
         sender.after[sent_at].append(Instruction(sends[index].start, microbatch))
         receiver.starts[posted_at].append(Instruction(receives[index].start, microbatch))

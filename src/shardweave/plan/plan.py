@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from os import PathLike
@@ -11,11 +11,12 @@ from typing import Any
 
 from shardweave.errors import listing
 from shardweave.plan import operations, saved
+from shardweave.plan.layout import SPLIT_AXES
 from shardweave.plan.machine import Machine
-from shardweave.plan.program import Bucket, Choices, Instruction, Message, Program
+from shardweave.plan.program import Bucket, Choices, Instruction, Message, Program, Resource
 from shardweave.plan.schedules import Schedule
 from shardweave.plan.simulator import Prediction, Span, simulate
-from shardweave.plan.workload import Workload
+from shardweave.plan.workload import Part, Workload
 from shardweave.report import timeline
 from shardweave.report.units import counted, duration, size, table
 
@@ -52,6 +53,8 @@ class Plan:
             facts["micro-batches"] = str(self.program.microbatches)
         if counts[operations.COLLECTIVE]:
             collectives.append(f"{counts[operations.COLLECTIVE]} in the middle of compute")
+        if structure.slot_before:
+            facts["overlap"] = self._overlap()
         times.append(f"exposed communication {duration(prediction.exposed_seconds)}")
         update_seconds = prediction.scaling_seconds + prediction.optimizer_seconds
         times.append(f"update {duration(update_seconds)}")
@@ -72,6 +75,23 @@ class Plan:
             "predicted step": f"{duration(prediction.step_seconds)} ({', '.join(times)})",
             "predicted peak": f"{size(prediction.peak_bytes)} ({breakdown(prediction)})",
         }
+
+    def _overlap(self) -> str:
+        """How many of the collectives in slots have compute beside them, and what that is."""
+        slots = {
+            each.part: each.axis for each in self.workload.structure.collectives if each.is_slot
+        }
+        axes = " and ".join(sorted(set(slots.values())))
+        total = self.program.microbatches * len(slots)
+        behind = []
+        if self.choices.paired:
+            behind.append("the other micro-batch of a pair")
+        if self.choices.filled:
+            behind.append("weight gradients")
+        if not behind:
+            return f"none of {total} {axes} collectives; each is awaited at once"
+        hidden = sum(_hidden(own, slots.keys()) for own in self.program.ranks)
+        return f"{hidden} of {total} {axes} collectives run behind {' or '.join(behind)}"
 
     def __str__(self) -> str:
         facts = "\n".join(f"{key:15} {value}" for key, value in self.summary().items())
@@ -125,6 +145,9 @@ class Plan:
 
     def _bar(self, span: Span) -> timeline.Bar:
         kind = "waiting" if span.op.code in operations.AWAITS else span.op.code
+        if kind == operations.COLLECTIVE:
+            axis = span.op.operation.transfers[0].group.axis
+            kind = axis if axis in SPLIT_AXES else kind
         return timeline.Bar(kind, self.describe(span.op), span.start, span.end)
 
     def _bucket_rows(self) -> list[tuple[str, str, int, str]]:
@@ -142,6 +165,22 @@ class Plan:
             nbytes = sum(g.gathered_bytes if is_gather else g.gradient_bytes for g in groups)
             rows.append((code, size(nbytes), count, ", ".join(group.name for group in groups)))
         return rows
+
+
+def _hidden(instructions: Sequence[Instruction], slots: Container[Part]) -> int:
+    """How many slots have some compute between their start and their await."""
+    computed = hidden = 0
+    started: dict[tuple[Part, int], int] = {}  # After how many parts that compute.
+    for operation, microbatch in instructions:
+        part = operation.subject
+        if operation.resource is Resource.COMPUTE:
+            computed += operation.seconds > 0
+        elif isinstance(part, Part) and part in slots:
+            if operation.code == operations.COLLECTIVE:
+                started[part, microbatch] = computed
+            else:
+                hidden += computed > started.pop((part, microbatch))
+    return hidden
 
 
 def _by_reason(reasons: Mapping[str, str]) -> str:

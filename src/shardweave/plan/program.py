@@ -181,3 +181,5 @@ class Choices:
     deferred: int
     # The seconds of F, B and W in each stage, by which receives are posted and sends retired.
     pace: tuple[tuple[float, ...], ...]
+    filled: bool = False  # Whether pieces of W run while B's slots are in flight.
+    paired: bool = False  # Whether micro-batches run in twos, each hiding the other's slots.

@@ -30,13 +30,16 @@ class Decisions(NamedTuple):
 
 def to_data(decisions: Decisions, structure: Structure, layout: Layout) -> dict[str, Any]:
     schedule, choices = decisions
+    chosen = {**asdict(choices), "kept": sorted(choices.kept)}
+    if not structure.slot_before:
+        del chosen["filled"], chosen["paired"]
     return {
         "format": FORMAT,
         "layout": layout.sizes(),
         "segments": structure.segments,
         "packs": [group.parameters for group in structure.groups],
         "schedule": {"name": schedule.name, "ranks": schedule.ranks},
-        "choices": {**asdict(choices), "kept": sorted(choices.kept)},
+        "choices": chosen,
     }
 
 
@@ -85,6 +88,8 @@ def _read(data: Mapping[str, Any]) -> Decisions:
         window_bytes=int(fields["window_bytes"]),
         deferred=int(fields["deferred"]),
         pace=tuple((float(f), float(b), float(w)) for f, b, w in fields["pace"]),
+        filled=bool(fields.get("filled")),
+        paired=bool(fields.get("paired")),
     )
     cuts, segments, stages = list(choices.cuts), len(data["segments"]), len(schedule.placement)
     if (

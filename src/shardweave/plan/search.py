@@ -13,6 +13,7 @@ from shardweave.plan.buckets import natural_bucket_bytes
 from shardweave.plan.lowering import lower
 from shardweave.plan.machine import Machine
 from shardweave.plan.operations import Operations
+from shardweave.plan.ordering import in_pairs
 from shardweave.plan.plan import Plan, breakdown
 from shardweave.plan.program import Choices
 from shardweave.plan.schedules import Costs, Schedule, catalog
@@ -42,6 +43,7 @@ class Request:
     owners: Owners | None = None
     levels: Sequence[str] = LEVELS  # Those allowed, from least recomputation to most.
     budget: int | None = None
+    is_sequential: bool = False  # Whether micro-batches must run in order, and so not in pairs.
     effort: int = 400_000  # Roughly, how many operations each schedule's search may simulate.
 
 
@@ -71,8 +73,19 @@ def closest(workload: Workload, machine: Machine, request: Request) -> Plan:
     searches = [_Search(operations, request, each) for each in _schedules(machine, request)]
     starts = {each: each.start() for each in searches}
     searches.sort(key=lambda each: each.score(starts[each]))
+    if _may_pair(workload, request):
+        # Pairs hold more, so they are no help to a schedule that does not fit as it is.
+        paired = [each.paired() for each in searches[:2] if each.fits(starts[each])]
+        starts |= {each: each.start() for each in paired}
+        searches = sorted(starts, key=lambda each: each.score(starts[each]))
     plans = [each.improve(starts[each]) for each in searches[:2]]
     return min(plans, key=lambda plan: _score(plan, request.budget))
+
+
+def _may_pair(workload: Workload, request: Request) -> bool:
+    """A schedule that is given as data is followed as it stands."""
+    is_free = not request.is_sequential and not isinstance(request.schedule, Schedule)
+    return is_free and request.microbatches > 1 and bool(workload.structure.slot_before)
 
 
 def _schedules(machine: Machine, request: Request) -> Sequence[str | Schedule]:
@@ -125,6 +138,7 @@ class _Candidate(NamedTuple):
     bucket_bytes: int
     window_bytes: int
     deferred: int
+    filled: bool = False
 
     def with_recomputed(self, count: int) -> "_Candidate":
         return self._replace(recomputed=count)
@@ -139,11 +153,21 @@ class _Search:
     It owns the plans that it has tried, and stops improving once there are enough of them.
     """
 
-    def __init__(self, operations: Operations, request: Request, schedule: str | Schedule) -> None:
+    def __init__(
+        self,
+        operations: Operations,
+        request: Request,
+        schedule: str | Schedule,
+        is_paired: bool = False,
+    ) -> None:
         self._operations, self._request, self._wanted = operations, request, schedule
         self._workload, self._machine = operations.workload, operations.machine
         structure = self._workload.structure
         self._segments = len(structure.segments)
+        self._is_paired = is_paired
+        # A schedule of pairs is made for half as many micro-batches.
+        self._turns = math.ceil(request.microbatches / 2) if is_paired else request.microbatches
+        self._may_fill = any(slot.kind == "B" for slot in structure.slot_before.values())
         # Those for which the user has not chosen.
         self._open_segments = [s for s in range(self._segments) if s not in self._workload.levels]
         self._open_groups = [
@@ -172,10 +196,21 @@ class _Search:
             )
         self._plans: dict[_Candidate, Plan] = {}
         self._schedules: dict[tuple[placement.Cuts, int] | None, Schedule] = {}
-        affordable = request.effort // (5 * self._segments * request.microbatches)
+        # A slot brings its start, its await, and about two parts of compute.
+        per_microbatch = 5 * self._segments + 4 * len(structure.slot_before)
+        affordable = request.effort // (per_microbatch * request.microbatches)
         self._trials = min(max(4, affordable), _MOST_TRIALS)
 
+    def paired(self) -> "_Search":
+        """The search for the same schedule, with micro-batches in pairs."""
+        return _Search(self._operations, self._request, self._wanted, is_paired=True)
+
     def start(self) -> _Candidate:
+        """With slots filled or not. That is settled here, as a large model gets few other trials."""
+        first = self._first_candidate()
+        return min(first, first._replace(filled=self._may_fill), key=self.score)
+
+    def _first_candidate(self) -> _Candidate:
         """The plain choice if it fits, or else the best of a few along the edge of the budget."""
         layout = self._machine.layout
         link = self._machine.links["shard" if layout.shard > 1 else "replicate"]
@@ -191,7 +226,7 @@ class _Search:
             window_bytes=3 * max(bucket, typical),
             deferred=1 if layout.pipeline > 1 else 0,
         )
-        if self._fits(plain):
+        if self.fits(plain):
             return plain
         return min(islice(self._frontier(plain), max(4, self._trials // 4)), key=self.score)
 
@@ -203,7 +238,7 @@ class _Search:
     def score(self, candidate: _Candidate) -> _Score:
         return _score(self._plan(candidate), self._request.budget)
 
-    def _fits(self, candidate: _Candidate) -> bool:
+    def fits(self, candidate: _Candidate) -> bool:
         return fits(self._plan(candidate), self._request.budget)
 
     # From a candidate to its plan
@@ -219,6 +254,8 @@ class _Search:
                 window_bytes=candidate.window_bytes,
                 deferred=candidate.deferred,
                 pace=tuple(tuple(map(stage.time, KINDS)) for stage in costs),
+                filled=candidate.filled,
+                paired=self._is_paired,
             )
             owners = self._request.owners
             self._plans[candidate] = _assemble(self._operations, schedule, choices, owners)
@@ -251,16 +288,19 @@ class _Search:
         if key not in self._schedules:
             rounded = quarters * self._most_recomputed // 4
             costs = self._stage_costs(candidate.cuts, rounded) if is_timed else even
-            effort = min(self._request.effort // 8, 200 * len(costs) * self._request.microbatches)
-            self._schedules[key] = self._build(costs, effort)
+            effort = min(self._request.effort // 8, 200 * len(costs) * self._turns)
+            schedule = self._build(costs, effort)
+            if self._is_paired:
+                schedule = in_pairs(schedule, self._request.microbatches)
+            self._schedules[key] = schedule
         pace = self._stage_costs(candidate.cuts, candidate.recomputed) if is_timed else even
         return self._schedules[key], pace
 
     def _build(self, costs: list[Costs], effort: int) -> Schedule:
         if isinstance(self._wanted, Schedule):
             return self._wanted
-        ranks, microbatches = self._machine.layout.pipeline, self._request.microbatches
-        return catalog.make(self._wanted, ranks, microbatches, costs, effort=effort, by_finish=True)
+        ranks = self._machine.layout.pipeline
+        return catalog.make(self._wanted, ranks, self._turns, costs, effort=effort, by_finish=True)
 
     def _stage_costs(self, cuts: Sequence[int], recomputed: int) -> list[Costs]:
         levels = self._levels(recomputed)
@@ -285,7 +325,7 @@ class _Search:
 
         def finish(other: placement.Cuts) -> float:
             times = self._stage_costs(other, 0)
-            schedule = self._build(times, 30 * len(self._stages) * self._request.microbatches)
+            schedule = self._build(times, 30 * len(self._stages) * self._turns)
             return max(end for _, end in schedule.timeline(times).values())
 
         # Even loads are not all: a short first stage, say, starts the other ranks sooner.
@@ -314,11 +354,11 @@ class _Search:
         cuts = self._recut(
             self._cuts,
             lambda cuts: self.score(smallest._replace(cuts=cuts)).excess_bytes,
-            moves=0 if self._fits(smallest) else self._trials // 4,
+            moves=0 if self.fits(smallest) else self._trials // 4,
         )
         smallest, start = smallest._replace(cuts=cuts), start._replace(cuts=cuts)
         yield smallest
-        if not self._fits(smallest):
+        if not self.fits(smallest):
             return
         lean = start._replace(deferred=0)
         bases = dict.fromkeys([start, lean, lean._replace(window_bytes=start.window_bytes // 3)])
@@ -362,10 +402,12 @@ class _Search:
         yield from map(best.with_freed, _nearby(best.freed, len(self._open_groups)))
         for count in _nearby(best.recomputed, self._most_recomputed):
             # More recomputation is never faster, so it is tried only to fit.
-            if count < best.recomputed or not self._fits(best):
+            if count < best.recomputed or not self.fits(best):
                 yield best.with_recomputed(count)
         if self._machine.layout.pipeline == 1 and self._workload.structure.training:
             yield from (best._replace(deferred=n) for n in (0, 1, 2, 4, 8) if n < self._segments)
+        if self._may_fill:
+            yield best._replace(filled=not best.filled)
 
 
 def _nearby(count: int, most: int) -> Iterator[int]:

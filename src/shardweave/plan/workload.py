@@ -1,7 +1,7 @@
 """A training step as the planner sees it: tasks, what they read and write, and their costs."""
 
 import functools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,8 +24,8 @@ class Task(NamedTuple):
 class Part(NamedTuple):
     """A stretch of compute within a task, or one collective between two such stretches.
 
-    A task begins and ends with compute, which may be empty. So with n collectives it has 2n + 1
-    parts, and with none it is its own only part.
+    A task begins and ends with compute, which may be empty. Compute has even numbers, and a
+    collective an odd one. Two stretches may also meet at a seam, with no collective between them.
     """
 
     kind: str
@@ -36,9 +36,12 @@ class Part(NamedTuple):
     def task(self) -> Task:
         return Task(self.kind, self.segment)
 
+    def after(self, numbers: int) -> "Part":
+        return Part(self.kind, self.segment, self.number + numbers)
+
 
 class Dependency(NamedTuple):
-    """One part reads what another has made, for the same micro-batch."""
+    """One part reads what another has made, or follows it at a seam, for the same micro-batch."""
 
     producer: Part
     consumer: Part
@@ -109,11 +112,31 @@ class Structure:
     training: bool
 
     @functools.cached_property
-    def _collectives_in(self) -> Counter[Task]:
-        return Counter(collective.part.task for collective in self.collectives)
+    def _collective_at(self) -> dict[Part, CollectivePart]:
+        return {collective.part: collective for collective in self.collectives}
+
+    @functools.cached_property
+    def _later_parts(self) -> dict[Task, list[Part]]:
+        """All but the first, of the tasks that have several."""
+        parts = {consumer for _, consumer in self.dependencies if consumer.number}
+        for part in self._collective_at:
+            parts.update((part, part.after(1)))
+        later = defaultdict(list)
+        for part in sorted(parts):
+            later[part.task].append(part)
+        return dict(later)
+
+    @functools.cached_property
+    def slot_before(self) -> dict[Part, Part]:
+        """Each slot, by the part that follows it and so must wait for it."""
+        return {each.part.after(1): each.part for each in self.collectives if each.is_slot}
+
+    def follows_seam(self, part: Part) -> bool:
+        is_later_compute = part.number > 0 and part not in self._collective_at
+        return is_later_compute and part.after(-1) not in self._collective_at
 
     def parts_of(self, task: Task) -> list[Part]:
-        return [Part(*task, number) for number in range(2 * self._collectives_in[task] + 1)]
+        return [Part(*task), *self._later_parts.get(task, ())]
 
     @functools.cached_property
     def parts(self) -> list[Part]:
@@ -125,11 +148,10 @@ class Structure:
     def name_of(self, part: Part) -> str:
         """In the model's own names, as in "B of layers.3"."""
         name = f"{part.kind} of {self.segments[part.segment]}"
-        if not self._collectives_in[part.task]:
+        if part.task not in self._later_parts:
             return name
-        for collective in self.collectives:
-            if collective.part == part:
-                return f"{collective.name} in {name}"
+        if part in self._collective_at:
+            return f"{self._collective_at[part].name} in {name}"
         return f"{name}, part {part.number}"
 
 

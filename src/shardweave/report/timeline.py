@@ -9,6 +9,8 @@ from typing import NamedTuple
 from shardweave.report.pages import render
 
 _MEMORY_POINTS = 4000
+# By a bar's kind. Tensor collectives are so many that they would cover all other transfers.
+_ACTIVITIES = {"F": "compute", "B": "compute", "W": "compute", "tensor": "tensor"}
 
 
 class Bar(NamedTuple):
@@ -35,7 +37,7 @@ class _Lane(NamedTuple):
 
     rank: int
     source: str  # "predicted" or "measured".
-    activity: str  # "compute", or "wire" for communication.
+    activity: str  # "compute", "tensor" for the collectives along that axis, or else "wire".
 
 
 class _MemoryPoint(NamedTuple):
@@ -49,8 +51,7 @@ def _lanes(picture: Picture) -> dict[_Lane, list[Bar]]:
     for source, ranks in (("predicted", picture.predicted), ("measured", picture.measured)):
         for rank, bars in enumerate(ranks):
             for bar in sorted(bars, key=lambda bar: bar.start):
-                activity = "compute" if bar.kind in ("F", "B", "W") else "wire"
-                lanes[_Lane(rank, source, activity)].append(bar)
+                lanes[_Lane(rank, source, _ACTIVITIES.get(bar.kind, "wire"))].append(bar)
     order = sorted(lanes, key=lambda lane: (lane.rank, lane.source == "measured", lane.activity))
     return {lane: lanes[lane] for lane in order}
 
@@ -73,7 +74,7 @@ def page(picture: Picture) -> str:
     lanes = [
         {
             "name": f"rank {lane.rank}" + (" measured" if lane.source == "measured" else ""),
-            "wire": lane.activity == "wire",
+            "wire": lane.activity != "compute",
             "bars": [
                 (texts[kind], texts[label], round(start * 1e6), round(end * 1e6))
                 for kind, label, start, end in bars

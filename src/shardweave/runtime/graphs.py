@@ -17,10 +17,11 @@ from shardweave.capture.captured import CapturedGraph, GraphCall, Sizes
 from shardweave.capture.example import CaptureTarget
 from shardweave.capture.graph_cache import GraphCache
 from shardweave.capture.on_use import NewlyWatched
-from shardweave.ir import Graph
+from shardweave.ir import Graph, StateUpdate
 from shardweave.ir.crossings import Crossing, crossings
 from shardweave.ir.regions import Edge, Region, Regions, cut, spread
 from shardweave.passes.context import Context
+from shardweave.plan.layout import SPLIT_AXES
 from shardweave.plan.machine import Device
 from shardweave.plan.workload import Costs
 from shardweave.runtime import roofline
@@ -48,6 +49,10 @@ class PreparedGraph:
         self.draws_random_numbers = any(
             node.once and (node.opaque or node.has_tag(torch.Tag.nondeterministic_seeded))
             for node in self.graph.nodes
+        )
+        # Whether a micro-batch may leave state behind for the next, so that they cannot interleave.
+        self.is_sequential = bool(graph.eager) or any(
+            isinstance(output, StateUpdate) for output in graph.outputs
         )
 
     @functools.cached_property
@@ -130,13 +135,17 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, prepared: PreparedGraph, sharding: Sharding) -> "Fingerprint":
-        path = prepared.path
-        if sharding.mesh.layout.pipeline == 1:  # Only messages depend on what passes between parts.
+        path, layout = prepared.path, sharding.mesh.layout
+        # Only messages, and what hides a slot, depend on what passes between parts.
+        if layout.size("pipeline", *SPLIT_AXES) == 1:
             path = replace(path, dependencies=frozenset())
         own = digest(path.to_data())
         parameters = [(str(each.dtype), each.is_trained) for each in sharding.parameters]
         collectives = [(path.segments[c.part.segment], c.name) for c in path.required_collectives]
-        return cls(digest([own, parameters, prepared.graph.tallied()]), own, digest(collectives))
+        needs: list[object] = [own, parameters, prepared.graph.tallied()]
+        if layout.size(*SPLIT_AXES) > 1:  # Only there are micro-batches ever paired.
+            needs.append(prepared.is_sequential)
+        return cls(digest(needs), own, digest(collectives))
 
 
 class Call(NamedTuple):

@@ -38,9 +38,15 @@ class Path:
     @classmethod
     def of(cls, graph: Graph, regions: Regions) -> "Path":
         """`regions` are those without recomputation."""
-        dependencies = (
+        dependencies = [
             Dependency(edge.producer, part) for part, each in regions.items() for edge in each.edges
-        )
+        ]
+        # The planner learns of a seam by this alone, so it must not hinge on what crosses there.
+        dependencies += [
+            Dependency(part.after(-2), part)
+            for part, region in regions.items()
+            if part.number and not region.collective and part.after(-1) not in regions
+        ]
         collectives = (
             CollectivePart(part, collective.name, collective.axis, collective.purpose)
             for part, region in regions.items()

@@ -99,6 +99,9 @@ class Planner:
         request = request_for(
             structure, need.microbatches, self.budget, self._options, self._sharding, self.first
         )
+        if structure.slot_before:
+            own = any(call.prepared.is_sequential for call in calls)
+            request = replace(request, is_sequential=self._mesh.control.fold(PLANNING, own, max))
         plan = self._choose(workload, request)
         for _ in range(_ROUNDS if structure.training else 0):
             if not costing.measure(plan):
@@ -170,6 +173,12 @@ class Planner:
                 raise PlanError(
                     f"The saved plan is for {schedule.microbatches} micro-batches, not "
                     f"{request.microbatches}. Leave `plan` out to make a new one."
+                )
+            if choices.paired and request.is_sequential:
+                raise PlanError(
+                    "The saved plan runs micro-batches in pairs, but this step updates state or "
+                    "runs a module eagerly, so they must go in order. Leave `plan` out to make a "
+                    "new one."
                 )
             return search.assemble(workload, machine, schedule, choices)
         # One rank searches. On cores that ranks share, all doing so would take as many times longer.
