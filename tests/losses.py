@@ -58,7 +58,9 @@ def smoothed(model, batch):
 
 def masked_afterwards(model, batch):
     logits, mask = model(batch["ids"]), batch["mask"]
-    losses = functional.cross_entropy(logits.flatten(0, 1), batch["ids"].flatten(), reduction="none")
+    losses = functional.cross_entropy(
+        logits.flatten(0, 1), batch["ids"].flatten(), reduction="none"
+    )
     return (losses.view_as(mask) * mask).sum(), mask.sum()
 
 

@@ -12,7 +12,14 @@ from torch.distributed.tensor import DTensor
 import shardweave as sw
 from shardweave.errors import ShardweaveError, UsageError
 
-LAYOUTS = {"sharded": {}, "pipelined": {"pipeline": 2}}
+from .arithmetic import Arithmetic
+
+LAYOUTS = {
+    "sharded": {"shard": 2},
+    "pipelined": {"pipeline": 2},
+    "tensor-2": {"tensor": 2},
+    "tensor-4": {"tensor": 4},
+}
 STEPS = 2
 # A tensor may differ by TOLERANCE of its largest entry. Some gradients, such as that of a key's
 # bias, are nothing but rounding, so none counts as smaller than FLOOR of the model's largest.
@@ -40,6 +47,7 @@ class Outcome(NamedTuple):
     verdict: Verdict
     reason: str = ""
     traceback: str = ""
+    share: float = 0.0  # Of one process's matrix arithmetic, what a tensor rank does.
 
     @classmethod
     def of_error(cls, verdict, error):
@@ -49,7 +57,8 @@ class Outcome(NamedTuple):
 
 
 def worst(outcomes):
-    return max(outcomes, key=lambda outcome: list(Verdict).index(outcome.verdict))
+    found = max(outcomes, key=lambda outcome: list(Verdict).index(outcome.verdict))
+    return found._replace(share=max(outcome.share for outcome in outcomes))
 
 
 class Result(NamedTuple):
@@ -80,6 +89,15 @@ def judge(case, layout):
                 reason = f"step {seed + 1}: {found[0]} ({len(found)} in all)"
                 outcomes.append(Outcome(Verdict.WRONG, reason, "\n".join(found)))
             outcomes.append(_how_it_ran(step))
+        if "tensor" in LAYOUTS[layout]:
+            # A step of its own, by when no capture or trial is left to do.
+            with Arithmetic() as own:
+                step(microbatches=microbatches(STEPS - 1))
+            with Arithmetic() as whole:
+                in_one_process(reference, loss_fn, microbatches(STEPS - 1))
+            outcomes[-1] = outcomes[-1]._replace(
+                share=own.multiplications / max(1, whole.multiplications)
+            )
     except ShardweaveError as error:
         outcomes.append(Outcome.of_error(Verdict.REFUSED, error))
     except Exception as error:

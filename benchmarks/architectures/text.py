@@ -188,4 +188,5 @@ _ENCODER_DECODERS = {
         num_sparse_decoder_layers=1,
     ),
 }
+NOT_DENSE = {*_EXPERTS, *_RECURRENT, "switch-transformers"}
 RECIPES = _DENSE | _EXPERTS | _RECURRENT | _ENCODERS | _ENCODER_DECODERS

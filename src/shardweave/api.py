@@ -16,6 +16,7 @@ from shardweave.errors import UsageError
 from shardweave.integrations import xla
 from shardweave.mesh.parallel_mesh import ParallelMesh
 from shardweave.passes.context import Context
+from shardweave.plan.layout import SPLIT_AXES
 from shardweave.runtime.options import Options, SavedPlan
 from shardweave.runtime.step import Step
 from shardweave.state.materialize import materialize
@@ -105,7 +106,7 @@ def parallelize(
     tokens = max(parallel_mesh.control.share(occasion, sum(map(_most_indices, parts))))
     modules.install(sharding)
     try:
-        needs_graph = parallel_mesh.layout.pipeline > 1 or bool(options.budget)
+        needs_graph = parallel_mesh.layout.size("pipeline", *SPLIT_AXES) > 1 or bool(options.budget)
         target = CaptureTarget(sharding, loss_fn, options.boundaries(sharding), needs_graph)
         step = Step(target, Context(parallel_mesh, tokens, options.budget), options, example)
         materialize(sharding, weights)

@@ -119,7 +119,7 @@ def test_a_metric_of_the_logits():
     twins = twins_for(losses.with_accuracy)
     twins.check()
     right, count = losses.with_accuracy(twins.reference, twins.batch).metrics["accuracy"]
-    assert 0 < right
+    assert right > 0
     close(twins.step.metrics["accuracy"], right / count)
 
 

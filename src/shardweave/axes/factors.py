@@ -107,7 +107,9 @@ def _unite(first: Axis, second: Axis) -> None:
 
 def _unite_products(first: Sequence[Axis], second: Sequence[Axis]) -> None:
     """Two ways to factor one number, matched from the outside for as long as sizes divide."""
-    longer, shorter = ([axis for axis in reversed(each) if axis.size > 1] for each in (first, second))
+    longer, shorter = (
+        [axis for axis in reversed(each) if axis.size > 1] for each in (first, second)
+    )
     while longer and shorter:
         if longer[-1].size < shorter[-1].size:
             longer, shorter = shorter, longer

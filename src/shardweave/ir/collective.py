@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,6 +24,7 @@ class CollectiveCall(NamedTuple):
     label: str  # For what it starts, so that a stall can be named.
     # Takes a parameter, and an edit to make to this rank's part of its gradient once that is reduced.
     edit_gradient: Callable[[Parameter, Callable[[Tensor], object]], None]
+    sizes: Callable[[Any], Any]  # Gives a size of the graph as it is for this micro-batch.
 
 
 class Collective(ABC):

@@ -27,6 +27,7 @@ class Graph:
     # Masks that attention did without. They still mark segments, which must not depend on that.
     unread: list[Ref] = field(default_factory=list)
     eager: dict[str, str] = field(default_factory=dict)  # Why each such module is an opaque node.
+    own_share: float = 1.0  # Of the matrix arithmetic, what is left to this rank once it is split.
     # What passes have to tell in a plan's summary: by heading, a remark on each of some modules.
     notes: dict[str, dict[str, str]] = field(default_factory=dict)
 

@@ -16,6 +16,7 @@ from shardweave.passes import (
     embeddings,
     products,
     segments,
+    tensor,
 )
 from shardweave.passes.context import Context
 
@@ -27,6 +28,7 @@ PASSES: list[Pass] = [
     cleanup.remove_dead_code,
     cleanup.upload_literals,
     segments.merge_segments,
+    tensor.split_tensors,
     chunks.chunk_losses,
     backward.defer_weight_gradients,
     embeddings.exchange_embedding_rows,

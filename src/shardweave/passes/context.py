@@ -1,8 +1,16 @@
 """What a pass may know besides its graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.state.cuts import Along
+
+
+@dataclass
+class Cuts:
+    """The parameters that tensor ranks share out. The first graph chooses, and all others follow."""
+
+    by_name: dict[str, Along] | None = None
 
 
 @dataclass(frozen=True)
@@ -10,9 +18,10 @@ class Context:
     """It is the same for every graph of a step, and its sizes are the same on every rank.
 
     A pass must decide on collectives from this and from parameters alone. The shapes of
-    activations differ between ranks, which would then disagree.
+    activations differ between data ranks, which would then disagree. Tensor ranks share a batch.
     """
 
     mesh: ParallelMesh
     tokens: int  # The size of the largest integer tensor in any rank's example batch.
     budget: int | None = None  # The memory of one rank, if the user has set it.
+    cuts: Cuts = field(default_factory=Cuts)

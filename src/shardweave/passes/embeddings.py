@@ -23,7 +23,7 @@ _ROWS_PER_TOKEN = 4
 
 def exchange_embedding_rows(graph: Graph, context: Context) -> None:
     """Fetch the rows of a large table from their owners, and send the rows' gradients back."""
-    if context.mesh.is_native:
+    if context.mesh.is_native or context.mesh.layout.tensor > 1:
         return
     tables = set()
     for node in graph.nodes:

@@ -61,51 +61,62 @@ def batch_checksum(microbatches: Sequence[Microbatch], on_host: bool, on_device:
 
 
 class StagesDiffer(RankError):
-    """The stages of a pipeline have graphs that do not fit together. Every rank raises it."""
+    """Stages or tensor ranks have graphs that do not fit together. Every rank raises it."""
 
 
 class Checksums(NamedTuple):
-    """What the stages of one pipeline must have in common."""
+    """What ranks that read the same data must have in common."""
 
     batch: int = 0
-    paths: str = ""
+    paths: str = ""  # The stages of a pipeline.
+    splits: str = ""  # Tensor ranks.
+
+
+_AGREEING = {"batch": ("pipeline", "tensor"), "paths": ("pipeline",), "splits": ("tensor",)}
 
 
 def exchange(
     mesh: ParallelMesh, occasion: str, own: Proposal, sums: Checksums, failure: Exception | None
 ) -> list[Proposal]:
-    """The distinct proposals. Raises unless all stages of a pipeline have equal checksums."""
+    """The distinct proposals. Raises unless ranks that read the same data have equal checksums."""
+    firsts = {kind: mesh.ranks_along(*axes)[0] for kind, axes in _AGREEING.items()}
 
-    def balance(checksum: object) -> int:
-        """Over one pipeline these sum to zero, if and only if its stages agree, but for chance."""
-        salted = zlib.crc32(f"{mesh.data.index} {checksum}".encode())
-        return -salted if mesh.pipeline_rank else salted * (mesh.layout.pipeline - 1)
+    def balance(kind: str) -> int:
+        """Over the ranks that must agree these sum to zero, if and only if they do, but for chance."""
+        salted = zlib.crc32(f"{firsts[kind]} {getattr(sums, kind)}".encode())
+        is_first = firsts[kind] == mesh.control.ranks[mesh.control.index]
+        return salted * (mesh.layout.size(*_AGREEING[kind]) - 1) if is_first else -salted
 
     def merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "proposals": union(ours["proposals"], theirs["proposals"]),
-            "batch": ours["batch"] + theirs["batch"],
-            "paths": ours["paths"] + theirs["paths"],
-        }
+        balances = {kind: ours[kind] + theirs[kind] for kind in _AGREEING}
+        return {"proposals": union(ours["proposals"], theirs["proposals"]), **balances}
 
-    def stray_rank(checksum: object) -> int:
-        shared, width = mesh.control.share(occasion, checksum), mesh.first_index_of(1)
-        stray = next(at for at, each in enumerate(shared) if each != shared[at % width])
-        return mesh.control.ranks[stray]
+    def stray_rank(kind: str) -> int:
+        shared = mesh.control.share(occasion, [firsts[kind], getattr(sums, kind)])
+        by_rank = dict(zip(mesh.control.ranks, shared))
+        return next(rank for rank, (first, own) in by_rank.items() if own != by_rank[first][1])
 
-    told = {"proposals": [own], "batch": balance(sums.batch), "paths": balance(sums.paths)}
+    told = {"proposals": [own], **{kind: balance(kind) for kind in _AGREEING}}
     merged = mesh.control.fold(occasion, told, merge, failure)
     proposals = list(map(Proposal.from_data, merged["proposals"]))
     if merged["batch"]:
+        group = "pipeline" if mesh.layout.tensor == 1 else "tensor group"
         raise RankError(
-            f"Rank {stray_rank(sums.batch)} got another batch than the first rank of its pipeline. "
+            f"Rank {stray_rank('batch')} got another batch than the first rank of its {group}. "
             "Choose each rank's data by data_rank(mesh), not by its rank."
         )
-    if merged["paths"] and all(proposal.keys for proposal in proposals):
+    are_captured = all(proposal.keys for proposal in proposals)
+    if merged["paths"] and are_captured:
         raise StagesDiffer(
-            f"Stages take different paths through the model: rank {stray_rank(sums.paths)} runs "
+            f"Stages take different paths through the model: rank {stray_rank('paths')} runs "
             "other modules than the first rank of its pipeline. Give them the same batch, and set "
             "the model's attributes alike."
+        )
+    if merged["splits"] and are_captured:
+        raise StagesDiffer(
+            f"Tensor ranks take different paths through the model: rank {stray_rank('splits')} "
+            "runs other modules than the first rank of its group. Give them the same batch, and "
+            "set the model's attributes alike."
         )
     return proposals
 

@@ -21,6 +21,7 @@ from shardweave.ir import Graph, StateUpdate
 from shardweave.ir.crossings import Crossing, crossings
 from shardweave.ir.regions import Edge, Region, Regions, cut, spread
 from shardweave.passes.context import Context
+from shardweave.passes.tensor.collectives import TensorCollective
 from shardweave.plan.layout import SPLIT_AXES
 from shardweave.plan.machine import Device
 from shardweave.plan.workload import Costs
@@ -45,6 +46,7 @@ class PreparedGraph:
         self._compiled: dict[Region, CompiledRegion] = {}
         self._executables: dict[LoadedPlan, Executable] = {}
         self._crossing: dict[Sizes, str] = {}
+        self._splitting: dict[Sizes, str] = {}
         self._wider: dict[tuple[str, ...], PreparedGraph] = {}
         self.draws_random_numbers = any(
             node.once and (node.opaque or node.has_tag(torch.Tag.nondeterministic_seeded))
@@ -75,6 +77,14 @@ class PreparedGraph:
             ]
             self._crossing[sizes] = digest(listed)
         return self._crossing[sizes]
+
+    def splitting(self, sizes: Sizes) -> str:
+        """A digest of what passes between tensor ranks, who must agree on it likewise."""
+        if sizes not in self._splitting:
+            ops = (node.op for node in self.graph.nodes)
+            listed = [op.description(sizes) for op in ops if isinstance(op, TensorCollective)]
+            self._splitting[sizes] = digest(repr(listed))
+        return self._splitting[sizes]
 
     def within(self, segments: tuple[str, ...]) -> "PreparedGraph":
         if segments == self.segments:

@@ -122,7 +122,8 @@ class Interpreter:
             if is_slot and not (frame and part in frame.executable.regions):
                 return
             communicator = self._communicator(instruction)
-            call = CollectiveCall(self._mesh, communicator, label, self._totals.edit_later)
+            sizes = (frame or self._frames[0]).sizes
+            call = CollectiveCall(self._mesh, communicator, label, self._totals.edit_later, sizes)
             self._collectives[key] = self._start_collective(call, part, frame)
         elif instruction.code == operations.AWAIT_COLLECTIVE:
             if key not in self._collectives:  # The slot was skipped.

@@ -19,7 +19,7 @@ from shardweave.plan import operations
 from shardweave.plan.plan import Plan
 from shardweave.plan.simulator import Span
 from shardweave.plan.workload import KINDS
-from shardweave.runtime import agreement, running
+from shardweave.runtime import agreement, cutting, running
 from shardweave.runtime.agreement import Checksums, Proposal
 from shardweave.runtime.fallback import Fallback, Refusal
 from shardweave.runtime.freezing import TrainedFlags
@@ -96,8 +96,12 @@ class Step:
         self._outputs = Outputs()
         self._forget_graphs()
         self._forget_plans()
-        loaded, calls, _ = self._agree(_Request(target, example, training=True, number=0))
+        request = _Request(target, example, training=True, number=0)
+        if self._mesh.layout.tensor > 1:
+            self._cut_parameters(request)
+        loaded, calls, _ = self._agree(request)
         if loaded:
+            cutting.warn_if_little_is_split(self._mesh, calls, loaded.plan)
             self._planner.first = self._latest = loaded.plan
             loaded.place_parameters()
             self._compile(calls, loaded)
@@ -247,6 +251,15 @@ class Step:
             return batches.split(batch, self._options.microbatches)
         return batches.listed(listed)
 
+    def _cut_parameters(self, example: _Request) -> None:
+        """The example's graph chooses the cuts. One that was split otherwise than agreed is dropped."""
+        self._capture(example, insists=False)  # Agreeing on the step meets any failure again.
+        own = self._context.cuts.by_name
+        self._context.cuts.by_name = agreed = cutting.agreed(self._mesh, own or {})
+        if agreed != own:
+            self._forget_graphs()
+        self._sharding.cut_parameters(agreed)
+
     # Following a model that changes
 
     def _follow_the_model(self) -> None:
@@ -255,6 +268,7 @@ class Step:
         if self._sharding.generation == self._generation:
             return
         self._target = replace(self._target, boundaries=self._options.boundaries(self._sharding))
+        self._context.cuts.by_name = {p.name: p.cut for p in self._sharding.parameters if p.cut}
         self._forget_graphs()
         if not self._is_pipeline:  # A pipeline's parameters, and so its stages, cannot change.
             self._options = replace(self._options, saved=None)
@@ -328,8 +342,8 @@ class Step:
         )
 
     def _checksums(self, request: _Request, attempt: _Attempt) -> Checksums:
-        """Stages that read different data would train on nonsense. A GPU is asked only at first."""
-        if not self._is_pipeline or attempt.failure:
+        """Ranks that should share a batch, and do not, train on nonsense. A GPU is asked only at first."""
+        if self._mesh.layout.size("pipeline", "tensor") == 1 or attempt.failure:
             return Checksums()
         is_step = request.number > 0  # An example batch need only have the right shapes.
         on_device = is_step and request.number <= 2
@@ -337,6 +351,7 @@ class Step:
         return Checksums(
             agreement.batch_checksum(request.microbatches, is_step, on_device),
             " ".join(call.fingerprint.path + call.prepared.crossing(call.sizes) for call in calls),
+            " ".join(call.fingerprint.path + call.prepared.splitting(call.sizes) for call in calls),
         )
 
     def _refusal(self, proposals: Sequence[Proposal]) -> Refusal | None:

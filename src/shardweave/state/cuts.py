@@ -107,12 +107,24 @@ class Cut:
         pieces = [piece.flatten(dim, dim + 2) for piece in self.pieces(whole, dim, rank)]
         return torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0]
 
+    def take(self, whole: Tensor, dim: int, rank: int, part: Tensor) -> None:
+        """Copy a rank's part into `part`."""
+        for piece, stretch in self._beside(whole, dim, rank, part):
+            stretch.copy_(piece)
+
     def put(self, whole: Tensor, dim: int, rank: int, part: Tensor) -> None:
         """Copy a rank's part to where it belongs."""
-        targets = self.pieces(whole, dim, rank)
-        lengths = [target.shape[dim : dim + 3].numel() for target in targets]
-        for target, piece in zip(targets, part.split(lengths, dim)):
-            target.copy_(piece.reshape(target.shape))
+        for piece, stretch in self._beside(whole, dim, rank, part):
+            piece.copy_(stretch)
+
+    def _beside(
+        self, whole: Tensor, dim: int, rank: int, part: Tensor
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Each piece of the whole, with a view of the same values in the part."""
+        pieces = self.pieces(whole, dim, rank)
+        shapes = [piece.shape[dim : dim + 3] for piece in pieces]
+        stretches = part.split([shape.numel() for shape in shapes], dim)
+        return list(zip(pieces, map(torch.unflatten, stretches, [dim] * len(shapes), shapes)))
 
 
 class Along(NamedTuple):

@@ -17,7 +17,7 @@ SMALLEST_LOGITS = 2**22  # Values. Fewer are not worth a loop.
 
 def chunk_losses(graph: Graph, context: Context) -> None:
     """Run each large head, with its loss and their gradients, in a loop over chunks of tokens."""
-    heads = _heads(graph, context)
+    heads = _heads(graph, context) if context.mesh.layout.tensor == 1 else []
     while heads:
         obstacles = _chunk(graph, heads, context)
         for head, why in obstacles.items():

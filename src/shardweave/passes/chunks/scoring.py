@@ -66,7 +66,7 @@ class Scoring:
     def _of_node(self, node: Node) -> Support:
         operands, rule = operands_of(node), self._rules[node]
         if node.op in (aten.full.default, aten.zeros.default):
-            return node.named_arguments().get("fill_value", 0) != 0
+            return bool(node.named_arguments().get("fill_value", 0))
         if node.op is aten.where.self:
             condition, chosen, other = map(self._support, operands)
             otherwise = self.all([self._unless(operands[0]), other])

@@ -52,7 +52,7 @@ def choose(nodes: Sequence[Node], rules: Rules, ranks: int) -> dict[str, Along]:
     chosen: set[Axis] = set()
     for weight in _leaders(weights):
         _lead(parameters[weight], ranks, sharers, chosen, whole)
-    cuts = {}
+    cuts: dict[str, Along] = {}
     for parameter, dims in parameters.items():
         for dim, axis in enumerate(dims):
             if (option := _option(axis, ranks)) and option.factors <= chosen:
@@ -102,7 +102,9 @@ def _lead(
         return
     chosen |= option.factors
     own = {factor for axis in option.factors for factor in axis.descendants()}
-    leaves = {axis for axis in parts[best] - own if not (axis.factors or own & set(axis.descendants()))}
+    leaves = {
+        axis for axis in parts[best] - own if not (axis.factors or own & set(axis.descendants()))
+    }
     whole |= (others | leaves) - chosen
 
 

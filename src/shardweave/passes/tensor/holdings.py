@@ -1,6 +1,5 @@
 """How the tensor ranks hold each value of a graph, and how one holding is made from another."""
 
-import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -57,9 +56,10 @@ class Holdings:
         rules: Rules,
         readers: Mapping[Value, Sequence[Node | GraphOutput]],
         rank: int,
+        ranks: int,
     ) -> None:
         self._builder, self._order = flat.builder, flat.order
-        self._rules, self._readers, self._rank = rules, readers, rank
+        self._rules, self._readers, self._rank, self._ranks = rules, readers, rank, ranks
         self._held: dict[Value, Held] = {}
         self._forms: dict[Value, dict[Holding, _Form]] = {}
         self._sums: set[Value] = set()  # Those that were partial at first.
@@ -68,11 +68,22 @@ class Holdings:
 
     def define(self, value: Value, held: Held, form: Value) -> None:
         if isinstance(held.holding, Partial) and held.holding != PARTIAL:
-            held, form = Held(), self._combined(form, held.holding)
+            form = self._combined(form, held.holding)
+            held = Held()
         if held.holding == PARTIAL:
             self._sums.add(value)
         self._held[value] = held
-        self._forms[value] = {held.holding: _Form(form, form.node and form.node.task)}
+        self._forms[value] = {held.holding: _Form(form, form.node.task if form.node else None)}
+
+    def prefer(self, value: Value, along: Along, cause: Cause) -> None:
+        """From now on, treat a whole value as split."""
+        node = value.node
+        if node is None or not is_view(node):
+            self.form(value, along)
+            if node and node.task == self._builder.task:  # No earlier task can read it.
+                self._held[value] = Held(along, cause)
+        elif (rule := self._rules[node]) and (how := rule.split({1: along})) and how.operands[0]:
+            self.prefer(operands_of(node)[0], how.operands[0], cause)
 
     def held(self, value: Value) -> Held:
         node = value.node
@@ -84,14 +95,14 @@ class Holdings:
             return Held(how.results[0], base.cause) if how else Held()
         return base if self._rules[node] else Held()
 
-    def is_at_hand(self, value: Value, holding: Holding = None) -> bool:
-        """Whether it exists whole, or as partial sums, with no further collective."""
-        if self._known(value, holding):
+    def is_at_hand(self, value: Value) -> bool:
+        """Whether it can be had whole with no further collective."""
+        if self._known(value, None):
             return True
         node = value.node
         if node and is_view(node):
-            return self.is_at_hand(operands_of(node)[0], holding)
-        return holding is None and value not in self._held
+            return self.is_at_hand(operands_of(node)[0])
+        return value not in self._held
 
     def _known(self, value: Value, holding: Holding) -> Value | None:
         form = self._forms.get(value, {}).get(holding)
@@ -101,7 +112,7 @@ class Holdings:
     def _view_splitting(self, node: Node, along: Along) -> Splitting | None:
         rule = self._rules[node]
         if (id(rule), along) not in self._view_splittings:
-            self._view_splittings[id(rule), along] = rule and rule.split({0: along})
+            self._view_splittings[id(rule), along] = rule.split({0: along}) if rule else None
         return self._view_splittings[id(rule), along]
 
     def form(self, value: Value, holding: Holding) -> Value:
@@ -111,8 +122,12 @@ class Holdings:
         if value.node is None and value not in self._held:
             self.define(value, Held(), value)
             return self.form(value, holding)
+        if holding != PARTIAL and self._held.get(value, Held()).holding == PARTIAL:
+            return self._settled(value, holding)
         is_viewed = value.node is not None and is_view(value.node)
-        made = (self._viewed(value, holding) if is_viewed else None) or self._converted(value, holding)
+        made = (self._viewed(value, holding) if is_viewed else None) or self._converted(
+            value, holding
+        )
         self._forms.setdefault(value, {})[holding] = _Form(made, self._builder.task)
         return made
 
@@ -138,7 +153,7 @@ class Holdings:
             if holding and rule is None:
                 return None
             return self._builder.repeat(node, [self.form(base, holding)]).results()[0]
-        how = rule and rule.split({1: holding})
+        how = rule.split({1: holding}) if rule else None
         return self.run(node, how)[0] if how else None
 
     def _converted(self, value: Value, holding: Holding) -> Value:
@@ -147,27 +162,31 @@ class Holdings:
             # All ranks do the same operations, so that they have the same collectives.
             is_first = builder.full([], self._rank == 0, value, torch.bool)
             return builder.only_where(is_first, self.form(value, None))
-        if now == PARTIAL:
-            term, whole = self.form(value, PARTIAL), _dense(value)
-            kind = ReduceScatter if holding else AllReduce
-            shape = holding.shape_on(shape_of(value), self._rank) if holding else shape_of(value)
-            meta = TensorMeta.contiguous(shape, whole.dtype, whole.device)
-            if value in self._held:  # Later readers start from here.
-                self._held[value] = Held(holding)
-            return self._communicate(kind(self._place(), whole, holding), term, meta)
+        if isinstance(now, Partial):
+            return self._summed(value, holding)
         if holding is None:
-            if not isinstance(now, Along):  # It was summed in a task that runs later.
-                return self._summed_again(value)
             gather = AllGather(self._place(), _dense(value), now)
             return self._communicate(gather, self.form(value, now), _dense(value))
-        if holding == now:
-            return self._part(self._summed_again(value), holding)
         return self._remade(value, holding) or self._part(self.form(value, None), holding)
 
-    def _summed_again(self, value: Value) -> Value:
-        reduce = AllReduce(self._place(), _dense(value))
-        meta = TensorMeta.contiguous(value.meta.shape, value.meta.dtype, value.meta.device)
-        return self._communicate(reduce, self.form(value, PARTIAL), meta)
+    def _settled(self, value: Value, holding: Holding) -> Value:
+        """Sum it where it is made, so that no terms cross a stage. All readers start from that."""
+        builder, node = self._builder, value.node
+        assert node is not None and not isinstance(holding, Partial)
+        reader = builder.task, builder.origin
+        builder.at(node.task, node.origin)
+        total = self._summed(value, holding)
+        builder.at(*reader)
+        self._held[value] = Held(holding)
+        self._forms[value][holding] = _Form(total, node.task)
+        return total
+
+    def _summed(self, value: Value, along: Along | None) -> Value:
+        whole = _dense(value)
+        shape = along.shape_on(shape_of(value), self._rank) if along else shape_of(value)
+        collective = (ReduceScatter if along else AllReduce)(self._place(), whole, along)
+        meta = TensorMeta.contiguous(shape, whole.dtype, whole.device)
+        return self._communicate(collective, self.form(value, PARTIAL), meta)
 
     def _place(self) -> str:
         return self._builder.origin.module or "the loss"
@@ -179,7 +198,7 @@ class Holdings:
 
     def _combined(self, term: Value, partial: Partial) -> Value:
         """A maximum, say, of those of all ranks."""
-        builder, ranks = self._builder, self.ranks
+        builder, ranks = self._builder, self._ranks
         meta = TensorMeta.contiguous([ranks, *term.meta.shape], term.meta.dtype, term.meta.device)
         gather = AllGather(self._place(), meta, Along(0, Cut.plain(ranks, ranks)))
         terms = self._communicate(gather, builder(aten.unsqueeze.default, term, 0), meta)
@@ -211,7 +230,9 @@ class Holdings:
             if along and sum(not is_one(size) for size in value.meta.shape) > 1:
                 rule = value.node and self._rules[value.node]
                 earlier = rule and rule.split({rule.operand_count: along})
-                if not (value.node and earlier and self._is_generated(value.node, earlier, depth + 1)):
+                if not (
+                    value.node and earlier and self._is_generated(value.node, earlier, depth + 1)
+                ):
                     return False
         return True
 
@@ -231,8 +252,9 @@ class Holdings:
         if len(pieces) > 1:
             return builder(aten.cat.default, pieces, dim)
         # A view that backward reads would keep the whole alive.
-        is_drawn = any(size_key(step) == 0 for step in whole.meta.stride) or not _is_computed(whole)
-        return pieces[0] if is_drawn else builder(aten.clone.default, pieces[0])
+        is_broadcast = any(size_key(step) == 0 for step in whole.meta.stride)
+        is_worth_copying = _is_computed(whole) and not is_broadcast
+        return builder(aten.clone.default, pieces[0]) if is_worth_copying else pieces[0]
 
 
 def _is_computed(value: Value) -> bool:

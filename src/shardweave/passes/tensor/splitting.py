@@ -73,15 +73,22 @@ class Splitter:
         held = list(map(self._holdings.held, operands_of(node)))
         cuts = self._cuts_that_count(node, held)
         sums = [position for position, each in enumerate(held) if each.holding == PARTIAL]
-        for how, cause in self._splittings(node, rule, held, cuts):
-            return self._run(node, how, cause)
+        if best := next(self._splittings(node, rule, held, cuts), None):
+            self._run(node, *best)
+            return
         if sums and not cuts and rule and self._run_on_terms(node, rule, sums):
             return
-        is_stuck = bool(cuts) or (bool(sums) and node.op in (aten.addmm.default, aten.baddbmm.default))
+        is_stuck = bool(cuts) or (
+            bool(sums) and node.op in (aten.addmm.default, aten.baddbmm.default)
+        )
         if (is_stuck or isinstance(rule, Attention)) and self._expand(node, cuts):
             return
         if sums and not cuts and self._scatter(node, rule, sums[0]):
-            return self._place(node)
+            self._place(node)
+        else:
+            self._run_whole(node)
+
+    def _run_whole(self, node: Node) -> None:
         operands = [self._holdings.form(value, None) for value in operands_of(node)]
         copy = self._builder.repeat(node, operands)
         for value, form in zip(node.results(), copy.results()):
@@ -101,7 +108,8 @@ class Splitter:
         cuts = {at: each.holding for at, each in enumerate(held) if isinstance(each.holding, Along)}
         # Beside a split product, a small one is cheaper done twice than gathered afterwards.
         if node.is_heavy and all(
-            held[at].cause is Cause.TOKENS and self._holdings.is_at_hand(operands[at]) for at in cuts
+            held[at].cause is Cause.TOKENS and self._holdings.is_at_hand(operands[at])
+            for at in cuts
         ):
             return {}
         return dict(sorted(cuts.items(), key=lambda item: -held[item[0]].cause))
@@ -144,10 +152,11 @@ class Splitter:
             return False
         # A gradient that comes whole, as one-hot targets do, is split like what it is that of.
         operands = operands_of(node)
+        held = self._holdings.held
         for position, along in cuts.items():
             for value in operands:
-                if _same_shape(value, operands[position]) and not self._holdings.held(value).holding:
-                    self._holdings.prefer(value, self._holdings.held(operands[position]))
+                if _same_shape(value, operands[position]) and held(value).holding is None:
+                    self._holdings.prefer(value, along, held(operands[position]).cause)
         for each in nodes:
             for value in each.results():
                 if value not in results:
