@@ -30,6 +30,14 @@ def scored(rows, seed=0, length=40, vocabulary=VOCABULARY):
     return {"ids": ids, "mask": mask, "labels": ids.where(mask, -100)}
 
 
+def as_scalar(loss_fn):
+    def scalar(model, batch):
+        result = loss_fn(model, batch)
+        return result.loss if isinstance(result, sw.Result) else result
+
+    return scalar
+
+
 def _shifted(logits, batch, **options):
     labels = batch["labels"][:, 1:].flatten()
     return functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels, **options)

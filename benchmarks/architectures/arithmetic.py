@@ -24,6 +24,8 @@ def _multiplications(name, args):
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         left, right = args[-2:]
         return left.numel() * right.shape[-1]
+    if name == "_grouped_mm":
+        return args[0].numel() * args[1].shape[-1]
     if "scaled_dot_product" in name:
         is_backward = name.endswith("backward")
         query, key = args[1:3] if is_backward else args[:2]

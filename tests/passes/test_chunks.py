@@ -34,7 +34,7 @@ SKIPPING = [
 @contextlib.contextmanager
 def small_chunks():
     """Lets these small heads count as large."""
-    limits = sizes.ChunkLimits(CHUNK, CHUNK)
+    limits = sizes.ChunkLimits(CHUNK, CHUNK, CHUNK)
     with (
         mock.patch.object(chunks, "SMALLEST_LOGITS", 0),
         mock.patch.multiple(sizes, HOST_LIMITS=limits, GPU_LIMITS=limits),
@@ -62,17 +62,9 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def as_scalar(loss_fn):
-    def scalar(model, batch):
-        result = loss_fn(model, batch)
-        return result.loss if isinstance(result, sw.Result) else result
-
-    return scalar
-
-
 def twins_for(loss_fn, mesh=None, **options):
     twins = Twins("parallelize", Pair(), loss_fn, scored(ROWS), mesh, **options)
-    twins.loss_fn = as_scalar(loss_fn)
+    twins.loss_fn = losses.as_scalar(loss_fn)
     return twins
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardweave import _torch
 from shardweave.ir import SYMBOLIC, Node, Origin, Ref, TensorMeta, Value, aten
+from shardweave.ir.fakes import run_fake
 from shardweave.ir.nodes import Edit
 from shardweave.plan.workload import Task
 from shardweave.state.cuts import size_key
@@ -94,7 +95,7 @@ class Builder:
         node = Node(op, tuple(args), kwargs, self.task, self.origin)
         node.outputs = [meta and self.value(meta, node) for meta in metas]
         self.nodes.append(node)
-        return node.outputs
+        return list(node.outputs)
 
     def call_all(self, op: _torch.OpOverload, *args: Any, **kwargs: Any) -> list[Value | None]:
         key = op, signature(args), signature(kwargs)
@@ -112,7 +113,7 @@ class Builder:
         op = aten.reshape.default if op in RESHAPES else op  # As the generated code has it.
         with _torch.fake_tracing(self.mode), torch.no_grad(), _torch.without_autocast():
             args, kwargs = mapped([args, kwargs], Value, lambda value: value.meta.empty())
-            results = op(*args, **kwargs)
+            results = run_fake(op, args, kwargs)
         listed = results if isinstance(results, list | tuple) else [results]
         return [TensorMeta.of(each) if isinstance(each, Tensor) else None for each in listed]
 

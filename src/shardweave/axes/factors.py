@@ -21,7 +21,7 @@ class Axis:
     size: int
     factors: list["Axis"] = field(default_factory=list)  # The outermost first.
     stretches: list["Axis"] = field(default_factory=list)
-    is_indivisible: bool = False  # Single items are picked from it, or attention needs all of it.
+    is_indivisible: bool = False  # Single items are picked from it, or a kernel needs all of it.
     parent: "Axis | None" = None
 
     def root(self) -> "Axis":
@@ -74,7 +74,8 @@ class Axes:
             for axis, label in zip(self[value], labels or ()):
                 if label is not None:
                     _unite(first.setdefault(label, axis), axis)
-                if isinstance(rule, Attention) and isinstance(label, Whole):
+                is_depth = isinstance(rule, Attention) and isinstance(label, Whole)
+                if is_depth or (node.is_heavy and label is None):
                     axis.root().is_indivisible = True
         if isinstance(rule, Attention) and rule.repeats > 1:
             for position in rule.shared:

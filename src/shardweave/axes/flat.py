@@ -192,7 +192,7 @@ def _functional_form(node: Node) -> _torch.OpOverload | None:
         return None
     keeps_dtype = all(ref.meta.dtype == target.meta.dtype for ref in others)
     is_arithmetic = node.name in ("add_", "sub_", "mul_", "div_", "neg_", "tanh_", "relu_", "silu_")
-    is_write = node.name in ("masked_fill_", "scatter_", "scatter_add_", "fill_", "copy_")
+    is_write = node.name.startswith(("masked_fill", "scatter", "index_", "fill", "copy"))
     return op if is_write or (is_arithmetic and keeps_dtype) else None
 
 

@@ -54,6 +54,7 @@ class _Call:
 
 _Maker = Callable[[_Call], Rule | None]
 MAKERS: dict[_torch.OpOverload, _Maker] = {}
+_GROUPED_ALIGNMENT = 16  # Bytes, for each row.
 _FIRST = [(0,)]  # Linear in its first operand.
 
 
@@ -119,7 +120,7 @@ def _aligned(shape: Shape, result: Shape, labels: Labels) -> Labels:
     rsub.Scalar rsub.Tensor floor_divide gelu gelu_backward silu silu_backward softplus
     softplus_backward leaky_relu leaky_relu_backward elu elu_backward hardtanh hardtanh_backward
     mish mish_backward hardswish hardswish_backward native_dropout_backward xlogy.Tensor
-    __and__.Tensor __or__.Tensor _conj
+    __and__.Tensor __or__.Tensor
 """)
 def _pointwise(call: _Call) -> Rule | None:
     return _broadcasting(call)
@@ -359,6 +360,20 @@ def _biased_product(call: _Call) -> Rule:
     return call.einsum(bias, (*batch, "m", Whole("k")), (*batch, Whole("k"), "n"), result)
 
 
+@_rule("_grouped_mm")
+def _grouped_product(call: _Call) -> Rule | None:
+    """The rows are sorted by expert, so only the weights' own two dimensions can be split."""
+    dims = tuple(map(len, call.shapes))
+    if dims == (2, 3, 1, 2):
+        labels = [(None, "k"), (None, "k", "n"), (None,), (None, "n")]
+    elif dims == (2, 2, 1, 3):  # The weights' gradient.
+        labels = [("k", None), (None, "n"), (None,), (None, "k", "n")]
+    else:
+        return None
+    granule = _GROUPED_ALIGNMENT // call.named["self"].meta.dtype.itemsize
+    return call.einsum(*labels, linear=[(0,), (1,)], granule=granule)
+
+
 _OF_KEYS = ("key", "value")
 _MASKS = ("attn_mask", "attn_bias")
 ATTENTIONS = " ".join(
@@ -447,3 +462,19 @@ def _index_select(call: _Call) -> Rule | None:
         return None
     ndim, dims = len(call.first), call.dims("dim")
     return call.einsum(_but(ndim, dims), dims, range(ndim), linear=_FIRST)
+
+
+@_rule("index.Tensor index_put index_copy index_add")
+def _rows_by_index(call: _Call) -> Rule | None:
+    """Only where one vector of integers picks rows, as it does when tokens are sorted by expert."""
+    indices = call.named.get("indices") or [call.named.get("index")]
+    if len(indices) != 1 or indices[0] is None or call.named.get("dim", 0) or not call.first:
+        return None
+    if len(indices[0].meta.shape) != 1 or indices[0].meta.dtype in (torch.bool, torch.uint8):
+        return None
+    rest = range(1, len(call.first))
+    if call.node.op is aten.index.Tensor:
+        return call.einsum((None, *rest), ["row"], ("row", *rest), linear=_FIRST)
+    of_table = (Whole("table"), *rest)
+    written = _aligned(call.shapes[2], call.first, (None, *rest))
+    return call.einsum(of_table, [None], written, of_table, linear=[(0, 2)])

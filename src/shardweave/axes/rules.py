@@ -97,11 +97,14 @@ class Einsum(Rule):
     labels: Sequence[Labels | None]  # None for a result that no split changes, such as a seed.
     combine: _torch.OpOverload = aten.sum.dim_IntList
     broadcasts: bool = False  # Whether its operands are aligned from their last dimension.
+    granule: int = 1  # Its kernel takes only lengths that this divides.
 
     def split(self, given: Mapping[int, Along]) -> Splitting | None:
         position, (dim, cut) = next(iter(given.items()))
         labels = self.labels[position]
         if labels is None or not can_split(labels[dim]):
+            return None
+        if self.granule > 1 and not _is_in_multiples(cut, self.granule):
             return None
         how = self._along(labels[dim], cut)
         # The greatest of nothing is not defined.
@@ -119,6 +122,11 @@ class Einsum(Rule):
                 for labels in self.labels[self.operand_count :]
             ],
         )
+
+
+def _is_in_multiples(cut: Cut, granule: int) -> bool:
+    lengths = map(cut.length_on, range(cut.ranks))
+    return all(quotient(length, granule) for length in lengths)
 
 
 def _leaves_no_rank_empty(cut: Cut) -> bool:

@@ -32,6 +32,7 @@ from shardweave.ir import (
     aten,
     chained,
 )
+from shardweave.ir.fakes import run_fake
 from shardweave.ir.nodes import Edit
 from shardweave.plan.workload import Task
 from shardweave.state import optimizers
@@ -40,11 +41,6 @@ from shardweave.state.sharding import Sharding
 from shardweave.state.tensors.operands import plain, tensors_in
 from shardweave.state.tensors.quantized import is_composite
 
-_NORMS = (
-    aten.native_layer_norm.default,
-    aten.native_group_norm.default,
-    aten.native_batch_norm.default,
-)
 _NEEDS_VALUES = object()
 _FUSED_RNNS = {aten.mkldnn_rnn_layer.default: "mkldnn", _torch.CUDNN_RNN: "cudnn"}
 
@@ -396,17 +392,4 @@ def _draws_numbers(op: _torch.OpOverload, named: Mapping[str, Any]) -> bool:
 def _run_fake(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op in _torch.CTC_LOSS:  # Neither has a fake kernel, and both read their lengths.
         return _NEEDS_VALUES
-    if op.__name__ == "_grouped_mm.default" and args[0].dtype != torch.bfloat16:
-        # Its fake kernel knows only bf16 in some releases, though the real one takes any float.
-        left, right, *rest = args
-        offsets = rest[0] if rest else kwargs.get("offs")
-        groups = (
-            [(left if offsets is None else offsets).shape[0]] if left.dim() == right.dim() else []
-        )
-        return left.new_empty(*groups, left.shape[-2], right.shape[-1])
-    result = op(*args, **kwargs)
-    is_half_norm = op in _NORMS and args[0].is_cpu and args[0].element_size() == 2
-    if is_half_norm and any(each.dtype == torch.float32 for each in tensors_in(args[1:])):
-        # With fp32 weights the real kernels keep their statistics in fp32, and the fake ones do not.
-        return result[0], *(statistic.float() for statistic in result[1:])
-    return result
+    return run_fake(op, args, kwargs)

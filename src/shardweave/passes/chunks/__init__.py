@@ -7,7 +7,7 @@ wrote and through its backward, and runs all that treats tokens apart in one loo
 from shardweave.axes.flat import FlatGraph
 from shardweave.axes.operators import Rules
 from shardweave.ir import Graph, GraphOutput, Node, StateUpdate, Value, printing
-from shardweave.passes.chunks.finding import PRODUCTS, Members
+from shardweave.passes.chunks.finding import PRODUCTS, Members, most_tokens
 from shardweave.passes.chunks.looping import Looping
 from shardweave.passes.context import Context
 from shardweave.state.cuts import size_key
@@ -46,9 +46,7 @@ def _is_large(product: Node, context: Context) -> bool:
     *_, left, right = product.refs()
     if size_key(left.meta.shape[0]) == 1 or not isinstance(size_key(right.meta.shape[1]), int):
         return False
-    tokens, (width, vocabulary) = left.meta.concrete().shape[0], right.meta.concrete().shape
-    if not isinstance(left.meta.shape[0], int):  # It will serve larger batches too.
-        tokens = max(tokens, context.tokens)
+    tokens, (width, vocabulary) = most_tokens(product, context), right.meta.concrete().shape
     # With few tokens, the weight's gradient is what takes the memory.
     return (
         vocabulary >= 2 * width and 2 * tokens >= width and tokens * vocabulary >= SMALLEST_LOGITS

@@ -11,10 +11,18 @@ from shardweave.axes.operators import Rules
 from shardweave.axes.rules import Rule
 from shardweave.axes.tokens import Tokens, follow, of_one_token
 from shardweave.ir import SYMBOLIC, Node, Value, aten
+from shardweave.passes.context import Context
 from shardweave.state.cuts import size_key
 
 PRODUCTS = (aten.mm.default, aten.addmm.default)
 _SUMS = (aten.sum.default, aten.sum.dim_IntList)
+
+
+def most_tokens(head: Node, context: Context) -> int:
+    """A graph for any size may have been traced with few, and will serve the largest batch too."""
+    meta = head.results()[0].meta
+    traced = meta.concrete().shape[0]
+    return traced if isinstance(size_key(meta.shape[0]), int) else max(traced, context.tokens)
 
 
 class Member(NamedTuple):

@@ -13,7 +13,7 @@ from shardweave.ir import GradientTerm, Node, Ref, TensorMeta, Value, ancestry, 
 from shardweave.passes import products
 from shardweave.passes.chunks import rows
 from shardweave.passes.chunks.body import Body
-from shardweave.passes.chunks.finding import Members
+from shardweave.passes.chunks.finding import Members, most_tokens
 from shardweave.passes.chunks.loop import Loop, Result, sum_dtype
 from shardweave.passes.chunks.scoring import Scoring, Support
 from shardweave.passes.context import Context
@@ -65,7 +65,7 @@ class Looping:
         heads = [node for node in found.members if node in group.heads]
         logits = [head.results()[0] for head in heads]
         builder.at(self._task_of(group), heads[0].origin)
-        body = Body(builder, self._rules, found, self._kept, self._chunk_size(logits))
+        body = Body(builder, self._rules, found, self._kept, self._chunk_size(heads))
         for value in group.values:
             body.give(value)
         wanted = frozenset().union(*(each.heads for each in later))
@@ -98,13 +98,12 @@ class Looping:
         nodes = ancestry(group.values, through=lambda value: value.node in self._found.members)
         return max((node.task for node in nodes), key=self._flat.order.__getitem__)
 
-    def _chunk_size(self, logits: Sequence[Value]) -> int:
-        context, shapes = self._context, [value.meta.concrete().shape for value in logits]
-        is_general = not isinstance(logits[0].meta.shape[0], int)
-        tokens = max(shapes[0][0], context.tokens) if is_general else shapes[0][0]
-        nbytes = _LIVE_COPIES * 4 * sum(vocabulary for _, vocabulary in shapes)
+    def _chunk_size(self, heads: Sequence[Node]) -> int:
+        context = self._context
+        widths, vocabularies = zip(*(operands_of(head)[-1].meta.concrete().shape for head in heads))
+        tokens, nbytes = most_tokens(heads[0], context), _LIVE_COPIES * 4 * sum(vocabularies)
         limits = chunks.GPU_LIMITS if context.mesh.hardware.is_asynchronous else chunks.HOST_LIMITS
-        return chunks.tokens_per_chunk(tokens, nbytes, limits, context.budget)
+        return chunks.tokens_per_chunk(tokens, max(widths), nbytes, limits, context.budget)
 
     def _scored(self, body: Body, heads: Sequence[Node], readers: Sequence[_Group]) -> Support:
         """`readers` are the loops that will read the logits which this one keeps."""

@@ -95,7 +95,8 @@ def _lead(
         factors = option.factors if (option := options[dim]) else {dims[dim].root()}
         return not factors <= chosen, bool(factors & whole), max(map(sharers.__getitem__, factors))
 
-    best = min(range(len(dims)), key=preference)
+    divisible = [dim for dim, axis in enumerate(dims) if not axis.root().is_indivisible]
+    best = min(divisible, key=preference, default=0)
     option = options[best]
     others = set().union(*(each for dim, each in enumerate(parts) if dim != best))
     if option is None or option.factors & (whole | others):
