@@ -212,6 +212,32 @@ def keep_copied_gradients_sharded() -> None:
     handlers[torch.ops.aten.new_empty_strided.default] = new_empty_strided
 
 
+@functools.cache
+def dispatch_sums_to(kind: Any, is_wanted: Callable[[object], object]) -> None:
+    """Have `kind.__torch_dispatch__` add and copy the DTensors that are wanted, as autograd does.
+
+    From 2.10 to 2.12, a subclass of DTensor is dispatched as a DTensor, past its own method.
+    """
+    if torch.__version__ < "2.10" or torch.__version__ >= "2.13":
+        return
+    from torch.distributed.tensor import DTensor
+
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+
+    def handle(op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if any(map(is_wanted, args)):
+            return kind.__torch_dispatch__(op, (kind,), args, kwargs)
+        del handlers[op]  # Any other is DTensor's own business.
+        try:
+            with without_torch_function():
+                return op(*args, **kwargs)
+        finally:
+            handlers[op] = handle
+
+    aten = torch.ops.aten
+    handlers.update(dict.fromkeys([aten.add.Tensor, aten.add_.Tensor, aten.copy_.default], handle))
+
+
 def allow_foreach(kinds: Sequence[type[torch.Tensor]]) -> None:
     """Let optimizers and clipping choose their `_foreach` paths for these classes."""
     from torch.optim.optimizer import _foreach_supported_types as in_optimizers

@@ -18,7 +18,7 @@ from shardweave.state import optimizers
 from shardweave.state.cuts import Along
 from shardweave.state.placement import Placements
 from shardweave.state.tensors import kinds, layout, operands, superseded
-from shardweave.state.tensors.dealt import Dealt
+from shardweave.state.tensors.dealt import Dealt, cut_of
 from shardweave.state.tensors.quantized import Encoding, is_composite
 from shardweave.wrap.precision import Precision
 
@@ -224,6 +224,8 @@ class Parameter:
             placements = list(map(self._placement_along, mesh.storage_axes))
             strides = torch.empty(self.shape, device="meta").stride()
             kind = kinds.Sharded
+            if self.cut:
+                _torch.dispatch_sums_to(kind, cut_of)
             local = DTensor.from_local(
                 local, mesh.storage_mesh, placements, shape=torch.Size(self.shape), stride=strides
             )

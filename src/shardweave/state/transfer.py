@@ -11,6 +11,7 @@ from shardweave.comm import collectives
 from shardweave.comm.endpoint import Pending
 from shardweave.comm.packing import Split
 from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.plan.layout import DATA_AXES
 from shardweave.state import joining
 from shardweave.state.parameter import Parameter
 from shardweave.state.placement import Placements
@@ -93,6 +94,36 @@ class _Summing(NamedTuple):
     pending: Pending[list[Tensor]]
 
 
+def _as_if_planned(
+    mesh: ParallelMesh,
+    parameters: Sequence[Parameter],
+    gradients: Sequence[Tensor | None],
+    label: str,
+) -> list[Tensor | None]:
+    """From each tensor rank's whole gradients, the terms that reduce to their mean.
+
+    They are equal as a rule. But kernels need not be deterministic, and nothing makes a user's own
+    loop give the ranks one batch, so no rank's may stand for the others'.
+    """
+    terms = [
+        None if gradient is None else gradient.to(parameter.reduce_dtype) / mesh.tensor.size
+        for parameter, gradient in zip(parameters, gradients)
+    ]
+    by_dtype = defaultdict(list)
+    for index, parameter in enumerate(parameters):
+        if parameter.cut:
+            by_dtype[parameter.reduce_dtype].append(index)
+    for dtype, indices in by_dtype.items():
+        shapes = [parameters[index].shape for index in indices]
+        sums = collectives.all_reduce(
+            mesh.tensor, [terms[i] for i in indices], shapes, dtype, label
+        )
+        for index, total in zip(indices, sums.wait()):
+            part = parameters[index].placements.compute.part(total, mesh.coordinate)
+            terms[index] = part.clone(memory_format=torch.contiguous_format)
+    return terms
+
+
 class Reduction:
     """A sum of gradients over the data ranks, in flight. It leaves each rank the part that it stores.
 
@@ -102,7 +133,7 @@ class Reduction:
 
     Of a cut parameter, a tensor rank has the gradient of its part. Of any other it has one term,
     and those are summed along the tensor axis too. With `is_repeated`, each has all of every
-    gradient instead, as after an eager pass.
+    gradient instead, as after an eager pass, and their mean counts.
     """
 
     def __init__(
@@ -124,8 +155,8 @@ class Reduction:
             self._results = dict(enumerate(gradients))
             return
         tensors = list(gradients)
-        if is_repeated:
-            tensors = list(map(self._own_term, parameters, gradients))
+        if is_repeated and mesh.tensor.size > 1:
+            tensors = _as_if_planned(mesh, parameters, gradients, label)
         placements = [parameter.placements for parameter in parameters]
         routes: dict[_Route, list[int]] = defaultdict(list)
         for index, (parameter, placed) in enumerate(zip(parameters, placements)):
@@ -134,9 +165,10 @@ class Reduction:
                 continue
             summed = placed.summed_axes if parameter.cut else (*placed.summed_axes, "tensor")
             routes[_Route(placed.gathered_axis, summed, parameter.reduce_dtype)].append(index)
-        if may_differ and len(parameters) > 1 and routes:
+        if may_differ and len(parameters) > 1:
             # The counts are reduced as one more gradient, on a route that reaches the most ranks.
-            route = max(routes, key=_Route.axis_count)
+            everywhere = _Route(None, (*DATA_AXES, "tensor"), torch.float32)
+            route = max([*routes, everywhere], key=_Route.axis_count)
             used = self._usage(rows=mesh.layout.shard if route.scattered_axis else 1)
             routes[route].append(len(tensors))
             tensors.append(used)
@@ -145,16 +177,6 @@ class Reduction:
             self._start(
                 route, indices, [tensors[i] for i in indices], [placements[i] for i in indices]
             )
-
-    def _own_term(self, parameter: Parameter, gradient: Tensor | None) -> Tensor | None:
-        """What this rank adds of a gradient that every tensor rank has computed.
-
-        Of a whole parameter only the first one's counts. Kernels need not be deterministic, and the
-        copies would drift apart if each kept its own.
-        """
-        if gradient is None or parameter.cut is None:
-            return None if self._mesh.tensor.index else gradient
-        return parameter.placements.compute.part(gradient, self._mesh.coordinate).contiguous()
 
     def _usage(self, rows: int) -> Tensor:
         """1 for each gradient that this rank has, in a row for each rank that it is scattered to."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardweave import _torch
 from shardweave.errors import UsageError
-from shardweave.state.tensors import shardwise
+from shardweave.state.tensors import layout, shardwise
 from shardweave.state.tensors.dealt import cut_of
 from shardweave.state.tensors.layout import HOME, Home
 from shardweave.state.tensors.operands import replaced, tensors_in
@@ -22,6 +22,20 @@ _WITH_OWN_SHAPE = {
     aten.view.default: aten.alias.default,
     aten.new_empty_strided.default: aten.empty_like.default,
 }
+
+
+class LocalPart(torch.autograd.Function):
+    """`to_local` of a cut tensor. DTensor's own would have to infer the gradient's shape."""
+
+    @staticmethod
+    def forward(ctx: Any, stored: Tensor) -> Tensor:
+        ctx.like = layout.stored_like(_torch.local_tensor(stored), stored)
+        return _torch.local_tensor(stored).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        with _torch.without_torch_function():
+            return layout.stored_like(gradient.contiguous(), ctx.like)
 
 
 def refusal(what: str, home: Home | None) -> UsageError:

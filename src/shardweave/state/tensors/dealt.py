@@ -29,6 +29,13 @@ class Dealt(Placement):
         runs = [tuple(run) for run in self.along.cut.runs]
         return f"Dealt(dim={self.along.dim}, runs={runs})"
 
+    def __str__(self) -> str:
+        """Torch quotes this in the errors with which it refuses the placement."""
+        return (
+            f"{self!r} (a cut along shardweave's tensor axis: read such a parameter with its "
+            "full_tensor(), and pass whole tensors to its copy_() or to model.load_state_dict())"
+        )
+
 
 def cut_of(tensor: object) -> Along | None:
     """None for anything that is whole along the tensor axis."""

@@ -225,6 +225,15 @@ class Sharded(_Stored, DTensor):
             substitute = substitute_for(self)
             return unsharding.unshard(self, home) if substitute is None else substitute
 
+    def to_local(self, *, grad_placements: Any = None) -> Tensor:
+        if not cut_of(self) or not torch.is_grad_enabled():
+            return super().to_local(grad_placements=grad_placements)
+        if grad_placements is not None:
+            raise cut_operators.refusal("This form of to_local()", layout.home_of(self))
+        with _torch.without_torch_function():
+            local: Tensor = cut_operators.LocalPart.apply(self)  # type: ignore[no-untyped-call]
+        return local
+
     def redistribute(
         self,
         device_mesh: DeviceMesh | None = None,

@@ -59,14 +59,14 @@ def _gathered(stored: Tensor, home: Home) -> Tensor:
 
 
 def _averaged(unsharded: Tensor, like: Tensor, home: Home) -> Tensor:
-    """The mean over data ranks, laid out as `like`."""
-    data, label = home.mesh.data, f"the gradient of {home.name}"
+    """The mean over the stage's ranks, laid out as `like`."""
+    ranks, label = home.mesh.stage, f"the gradient of {home.name}"
     with _torch.without_torch_function():
         with layout.outside_autograd():
             (total,) = collectives.all_reduce(
-                data, [unsharded], [unsharded.shape], unsharded.dtype, label
+                ranks, [unsharded], [unsharded.shape], unsharded.dtype, label
             ).wait()
-            mean = layout.stored_like(layout.own_part(total, like, home) / data.size, like)
+            mean = layout.stored_like(layout.own_part(total, like, home) / ranks.size, like)
         linked: Tensor = Averaged.apply(unsharded, [mean], home)  # type: ignore[no-untyped-call]
         return linked
 
