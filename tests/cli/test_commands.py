@@ -110,6 +110,16 @@ def test_a_kill_a_signal_damage_and_another_layout(finished, tmp_path):
     assert resumed[: step + 3] == pytest.approx(expected[: step + 3], rel=1e-4)
 
 
+@pytest.mark.exhaustive
+def test_a_run_resumes_on_a_tensor_axis(finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    step = Run(folder).checkpoints()[1].step
+    assert "tensor 2" in execute(*train(folder), "--tensor", 2, "--from-step", step)
+    expected, resumed = ([row["loss"] for row in metrics(each)] for each in (finished, folder))
+    assert len(resumed) == STEPS
+    assert resumed[: step + 3] == pytest.approx(expected[: step + 3], rel=1e-4)
+
+
 def test_a_run_of_the_first_release_resumes_with_its_plan(tmp_path):
     copied = shutil.copytree(RELEASED, tmp_path / "copy")
     folder, base = copied / "run", (copied / "base").resolve()
@@ -207,6 +217,8 @@ def test_a_plan_keeps_the_name_that_the_first_release_gave_it(tmp_path):
     options = step_options(flags, Arithmetic(bf16=True))
     layout = Layout(pipeline=2, replicate=3, shard=4)
     assert Run(tmp_path).plan(options, layout).name == "plan-15b9a325.json"
+    split = Layout(pipeline=2, replicate=3, shard=4, tensor=2)
+    assert Run(tmp_path).plan(options, split) != Run(tmp_path).plan(options, layout)
 
 
 def test_a_full_disk_is_named_while_tokens_are_written(tmp_path):

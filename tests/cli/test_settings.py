@@ -16,6 +16,7 @@ from shardweave.cli.commands import app
 from shardweave.cli.preparation import prepare
 from shardweave.cli.reporting import Reporter
 from shardweave.cli.runs import Run
+from shardweave.plan.layout import Layout
 
 CHECKPOINT = Path(__file__).parents[1] / "data" / "checkpoint-format-1"
 
@@ -32,6 +33,14 @@ def parse(monkeypatch, tmp_path):
         return found[0]
 
     return parsed
+
+
+def test_tensor_ranks_are_taken_from_those_that_would_shard(parse):
+    settings = parse('tensor = 2\ndevice = "cpu"', "--pipeline", "2")
+    assert settings.fewest_ranks == 4
+    assert settings.layout(12) == Layout(pipeline=2, shard=3, tensor=2)
+    with pytest.raises(ShardweaveError, match=r"--tensor 2 .* multiple of 4"):
+        settings.layout(6)
 
 
 def test_flags_override_the_file_even_with_their_default_value(parse):

@@ -468,7 +468,11 @@ def refusals(folder):
 
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     on_two(refusals, folder=tmp_path)
-    for options, words in (({"pipeline": 2}, "pipeline"), ({"wrapp": "auto"}, "mean 'wrap'")):
+    for options, words in (
+        ({"pipeline": 2}, "pipeline"),
+        ({"tensor": 2}, "tensor needs a captured step"),
+        ({"wrapp": "auto"}, "mean 'wrap'"),
+    ):
         with pytest.raises(UsageError, match=words):
             Strategy(**options)
 

@@ -52,8 +52,13 @@ def whole_run(layout, folder):
 
 @pytest.mark.parametrize(
     ("ranks", "layout"),
-    [(2, SHARDED), (2, PIPELINED | {"microbatches": 2}), (4, PIPELINED)],
-    ids=["sharded", "pipelined", "both"],
+    [
+        (2, SHARDED),
+        (2, PIPELINED | {"microbatches": 2}),
+        (4, PIPELINED),
+        (2, SHARDED | {"tensor": 2}),
+    ],
+    ids=["sharded", "pipelined", "both", "tensor"],
 )
 def test_a_whole_run_is_that_of_one_process(ranks, layout, tmp_path):
     expected = whole_run(None, tmp_path / "stock")

@@ -59,7 +59,8 @@ def rows(count, seed=0, length=8):
 def trainer_of(cls, layout, folder, arguments=None, *, config=None, batch=4, **parts):
     """With a layout of None it is the stock one. `batch` is that of all data ranks together."""
     if layout is not None:
-        batch //= torch.distributed.get_world_size() // layout.get("pipeline", 1)
+        readers = layout.get("pipeline", 1) * layout.get("tensor", 1)  # Of each batch.
+        batch //= torch.distributed.get_world_size() // readers
         cls, parts = with_shardweave(cls), parts | {"shardweave": layout}
     sizes = {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch}
     config = config or transformers.TrainingArguments

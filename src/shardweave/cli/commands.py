@@ -108,6 +108,7 @@ def train(
     device: Annotated[str | None, _flag("cpu or cuda. Default: GPUs where present.")] = None,
     pipeline: Annotated[int, _flag("Ranks in a pipeline.", min=1)] = 1,
     replicate: Annotated[int, _flag("Copies of the shards. Ranks left over shard.", min=1)] = 1,
+    tensor: Annotated[int, _flag("Ranks that split each layer's matrices.", min=1)] = 1,
     schedule: Annotated[str, _flag("A pipeline schedule's name, or a CSV file.")] = "auto",
     microbatches: Annotated[
         int | None, _flag("Per rank and step. Default: 1, or twice --pipeline.", min=1)

@@ -96,7 +96,7 @@ class _Rendezvous(RendezvousHandler):
 def _rank_count(settings: Settings) -> int:
     """--ranks; else one for each GPU; else as many as the layout needs, and at least 2."""
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
-    ranks = settings.ranks or gpus or max(settings.pipeline * settings.replicate, 2)
+    ranks = settings.ranks or gpus or max(settings.fewest_ranks, 2)
     if (gpus or settings.device == "cuda") and ranks > gpus:
         raise UsageError(
             f"{ranks} ranks need {ranks} GPUs, and there are {gpus}. Lower --ranks, or pass --device cpu."

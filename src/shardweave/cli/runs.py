@@ -202,7 +202,10 @@ class Run:
 
         What goes into the digest must never change, or existing runs would not find their plans.
         """
-        name = digest([options, [layout.pipeline, layout.replicate, layout.shard]])
+        sizes = [layout.pipeline, layout.replicate, layout.shard]
+        if layout.tensor > 1:
+            sizes.append(layout.tensor)
+        name = digest([options, sizes])
         return self.folder / f"plan-{name[:8]}.json"
 
     def lock(self) -> IO[bytes]:

@@ -46,6 +46,7 @@ class Settings:
     device: str | None
     pipeline: int
     replicate: int
+    tensor: int
     schedule: str
     microbatches: int | None
     recompute: str
@@ -106,15 +107,22 @@ class Settings:
             return Arithmetic(bf16=False, tf32=False)
         return Arithmetic(bf16, default.tf32)
 
+    @property
+    def fewest_ranks(self) -> int:
+        return self.pipeline * self.replicate * self.tensor
+
     def layout(self, ranks: int) -> Layout:
-        """The mesh of `ranks` ranks. Those that --pipeline and --replicate leave over shard."""
-        if ranks % (self.pipeline * self.replicate):
+        """The mesh of `ranks` ranks. Those that the other axes leave over shard."""
+        if ranks % self.fewest_ranks:
+            tensor = f", --tensor {self.tensor}" if self.tensor > 1 else ""
             raise UsageError(
-                f"--pipeline {self.pipeline} and --replicate {self.replicate} do not fit {ranks} "
-                f"ranks. Use a multiple of {self.pipeline * self.replicate} ranks."
+                f"--pipeline {self.pipeline}{tensor} and --replicate {self.replicate} do not fit "
+                f"{ranks} ranks. Use a multiple of {self.fewest_ranks} ranks."
             )
-        shard = ranks // (self.pipeline * self.replicate)
-        layout = Layout(pipeline=self.pipeline, replicate=self.replicate, shard=shard)
+        shard = ranks // self.fewest_ranks
+        layout = Layout(
+            pipeline=self.pipeline, replicate=self.replicate, shard=shard, tensor=self.tensor
+        )
         if self.global_batch < layout.data_ranks:
             raise UsageError(
                 f"--global-batch {self.global_batch} leaves some of {layout.data_ranks} data ranks "

@@ -41,8 +41,7 @@ def for_shard(given: object, framework: str) -> Settings:
     mesh, model = for_parallelize(given)
     model = {name: value for name, value in model.items() if value not in _MOOT.get(name, ())}
     planned = [name for name in model if name not in _keywords(shard)]
-    if mesh.get("pipeline", 1) != 1:
-        planned.insert(0, "pipeline")
+    planned[:0] = [axis for axis in ("pipeline", "tensor") if mesh.get(axis, 1) != 1]
     if planned:
         raise UsageError(
             f"{planned[0]} needs a captured step, but under {framework} steps run eagerly. Leave "

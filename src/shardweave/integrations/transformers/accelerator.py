@@ -37,7 +37,7 @@ class TrainerAccelerator(BaseAccelerator):
         return result, torch.stack(reports).sum(0, keepdim=True) * share.is_counted
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
-        """transformers seeds workers by rank, but the stages of a pipeline need the same batches."""
+        """transformers seeds workers by rank, but stages and tensor ranks need the same batches."""
         start = data_loader.worker_init_fn
         if isinstance(start, functools.partial) and start.func is seed_worker:
             data_loader.worker_init_fn = functools.partial(start, rank=self.mesh.data.index)

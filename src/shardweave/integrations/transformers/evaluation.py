@@ -63,7 +63,9 @@ class Evaluating(BaseTrainer):
             return self.accelerator.reported(batch[1], compute)
 
         with self.accelerator.running(share), self._with_local_counts():
-            if self.step is not None and self._is_split:
+            # No graph stands for generating, and tensor ranks can do it on the gathered weights.
+            generates = getattr(self.args, "predict_with_generate", False)
+            if self.step is not None and self._is_split and not generates:
                 (loss, logits, labels), report = self.step.predict(
                     predicted, microbatches=[(self._prepare_input(inputs), share)]
                 )

@@ -275,8 +275,10 @@ def _first_batch(loader: Any) -> Any:
 
 
 def _sum_of_outputs(outputs: object) -> Tensor:
-    """Stands in for a loss where there is no training data, so that a pipeline can be cut."""
+    """Stands in for a loss where there is no training data, so that the model can be split."""
     tensors = [each for each in batches.tensors_in(outputs) if each.requires_grad]
     if not tensors:
-        raise UsageError("A pipeline is cut by its training step. Leave a parameter unfrozen.")
+        raise UsageError(
+            "A pipeline is cut by its training step, and so is a tensor axis. Leave a parameter unfrozen."
+        )
     return torch.stack([each.float().sum() for each in tensors]).sum()
