@@ -28,6 +28,8 @@ def _pointwise(a, b, c):
         name
     ) in ["alias", "clone", "neg", "tanh", "gelu", "silu", "softplus", "leaky_relu", "elu", "hardtanh", "mish", "hardswish"]:
         yield getattr(aten, name).default, x
+    for name in _UNARY.split():
+        yield getattr(aten, name).default, x
     for name in ["gelu", "silu", "mish", "hardswish", "tanh", "sigmoid"]:
         yield getattr(aten, f"{name}_backward").default, x, y
     yield aten.softplus_backward.default, x, y, 1, 20
