@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import warnings
 from dataclasses import replace
 
 import pytest
+import torch
 import torch.distributed as dist
-from models import Block, Stack, features, mean_square
+from models import Block, Stack, decoder, features, mean_square
 from ranks import on_ranks
 from reference import Twins
 from torch import nn
@@ -15,7 +17,8 @@ import shardweave as sw
 from shardweave import passes
 from shardweave.errors import PlanError
 from shardweave.ir import Collective, Node, Ref, aten
-from shardweave.passes import backward
+from shardweave.mesh.parallel_mesh import ParallelMesh
+from shardweave.passes import backward, tensor
 from shardweave.plan import search
 
 NORMS = (aten.native_layer_norm.default, aten.native_layer_norm_backward.default)
@@ -62,9 +65,11 @@ def exchange_around_norms(graph, context):
 
 @contextlib.contextmanager
 def toy_pass():
-    with pytest.MonkeyPatch.context() as patch:
-        at = passes.PASSES.index(backward.defer_weight_gradients) + 1
-        patch.setattr(passes, "PASSES", [*passes.PASSES[:at], exchange_around_norms])
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "With tensor=2, each rank still does 100%")
+        at = passes.PASSES.index(tensor.split_tensors)
+        later = [backward.defer_weight_gradients, exchange_around_norms]
+        patch.setattr(passes, "PASSES", [*passes.PASSES[:at], *later])
         yield
 
 
@@ -154,6 +159,41 @@ def test_micro_batches_may_have_other_collectives_than_each_other(layout, paired
     assert (forward.count("layers.1"), forward.count("tower.layers.1")) == (4, 2)
     assert "W of tower.layers.1, part 2" in str(plan.program)
     assert ("of a pair" in plan.summary()["overlap"]) == paired
+
+
+@pytest.mark.exhaustive_unless(both_backends="gloo", layout="alone")
+@pytest.mark.usefixtures("both_backends")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@on_ranks(lambda case: 2 if case["layout"] == "alone" else 4)
+def test_a_split_decoder_in_pairs(layout):
+    sizes, options = LAYOUTS[layout]
+    mesh = sw.init(tensor=2, device="cpu", **sizes)
+    model, loss_fn, text = decoder(depth=2)
+    with hiding(filled=True, paired=True):
+        twins = Twins("parallelize", model, loss_fn, text(8), mesh, microbatches=2, **options)
+        twins.check()
+    assert any(
+        part.kind == "W" and part.number for part in twins.step.plan.workload.structure.parts
+    )
+
+
+@on_ranks(2)
+def test_shared_memory_holds_several_collectives_in_flight():
+    communicator = ParallelMesh.of(sw.init(tensor=2, device="cpu")).along("tensor")
+    assert communicator.shared_memory
+    own = communicator.index
+
+    def start(number):
+        rows = torch.full((2, 2**15), float(number + own))
+        return communicator.reduce_scatter([rows], f"sum {number}")
+
+    flying = {number: start(number) for number in range(3)}
+    # Out of order, while later ones look for free memory.
+    for following, number in enumerate((1, 0, 3, 2, 5, 4), start=3):
+        (total,) = flying.pop(number).wait()
+        assert total.eq(2 * number + 1).all()
+        if following < 6:
+            flying[following] = start(following)
 
 
 @on_ranks(2)
