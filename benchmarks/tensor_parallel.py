@@ -3,9 +3,13 @@
 import argparse
 import contextlib
 import tempfile
+import time
+from pathlib import Path
+from unittest import mock
 
 import harness
 import torch
+import torch.distributed as dist
 import workloads
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -17,9 +21,11 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn import functional
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.distributed import DistributedConfig
 
 import shardweave as sw
+from shardweave import passes
 
 TOKENS = (4, 256)  # Both ranks read the same batch.
 OURS = {"shardweave, 1 micro-batch": 1, "shardweave, 2 micro-batches": 2}
@@ -131,12 +137,39 @@ def time_steps(folder, peers, rounds):
     return harness.interleave(steps, rounds, alternate=True), plans
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--link", nargs="+", default=harness.LINKS, choices=harness.LINKS)
-    parser.add_argument("--peer", nargs="+", default=PEERS, choices=PEERS)
-    parser.add_argument("--rounds", type=int, default=7, help="how many steps of each are timed")
-    report = harness.Report(parser)
+class Analysed(BaseException):
+    """Ends `parallelize` early, as this host could not hold the model."""
+
+
+def analysis(report):
+    """Both passes that follow axes, on a Llama 3 70B shape, for the first of 8 ranks."""
+    analysing = [passes.tensor.split_tensors, passes.chunks.chunk_losses]
+
+    def timed(graph, context):
+        began = time.perf_counter()
+        for rewrite in analysing:
+            rewrite(graph, context)
+            graph.renumber()
+        raise Analysed(time.perf_counter() - began, graph.own_share)
+
+    config = workloads.LlamaConfig.from_json_file(Path(__file__).parent / "shapes/llama3-70b.json")
+    config.use_cache = False
+    before = passes.PASSES[: passes.PASSES.index(analysing[0])]
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    for tensor in (8, 1):
+        with torch.device("meta"):
+            model = workloads.LlamaForCausalLM(config)
+        mesh, ids = sw.init(tensor=tensor, device="cpu"), torch.zeros(1, 8192, dtype=torch.long)
+        try:
+            with mock.patch.object(passes, "PASSES", [*before, timed]):
+                sw.parallelize(model, workloads.loss_fn, ids, mesh, compile=False)
+        except Analysed as done:
+            seconds, share = done.args
+            print(f"70B, tensor={tensor}: a rank has {share:.3f} of the matrix arithmetic")
+            report.at_most(f"70B, tensor={tensor}: seconds of analysis", seconds, 5)
+
+
+def speed(report):
     with tempfile.TemporaryDirectory() as folder:
         harness.launch(write_model, ranks=1, folder=folder)
         job = {"folder": folder, "peers": report.options.peer, "rounds": report.options.rounds}
@@ -150,8 +183,15 @@ def main():
             best, rival = (min(names, key=seconds.get) for names in (OURS, report.options.peer))
             ratio = seconds[rival] / seconds[best]
             report.at_least(f"{link}: {best} over {rival}", ratio, TARGETS[link])
-    report.finish()
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--link", nargs="+", default=harness.LINKS, choices=harness.LINKS)
+    parser.add_argument("--peer", nargs="+", default=PEERS, choices=PEERS)
+    parser.add_argument("--rounds", type=int, default=7, help="how many steps of each are timed")
+    parts = {part.__name__: part for part in (speed, analysis)}
+    report = harness.Report(parser, list(parts))
+    for name in report.options.part:
+        parts[name](report)
+    report.finish()

@@ -72,6 +72,16 @@ def masked_afterwards(model, batch):
     return (losses.view_as(mask) * mask).sum(), mask.sum()
 
 
+def selected_by_a_mask(model, batch):
+    mask = batch["mask"][:, 1:]
+    return functional.cross_entropy(model(batch["ids"])[:, :-1][mask], batch["ids"][:, 1:][mask])
+
+
+def picked_by_index(model, batch):
+    logs = model(batch["ids"]).flatten(0, 1).log_softmax(-1)
+    return -logs[torch.arange(len(logs)), batch["ids"].flatten() - 50].mean()
+
+
 def z_loss(model, batch):
     logits = model(batch["ids"])
     return _shifted(logits, batch) + 0.1 * logits.logsumexp(-1).square().mean()
@@ -108,9 +118,9 @@ def preferences(model, batch):
 
 
 def two_halves(model, batch):
-    logits, half = model(batch["ids"]), len(batch["ids"]) // 2
-    first = _shifted(logits[:half], {"labels": batch["labels"][:half]})
-    return first + logits[half:].softmax(-1).square().sum() / 10
+    first, second = model(batch["ids"]).chunk(2)
+    loss = _shifted(first, {"labels": batch["labels"][: len(first)]})
+    return loss + second.softmax(-1).square().sum() / 10
 
 
 SUMS_OVER_TOKENS = [
@@ -120,6 +130,8 @@ SUMS_OVER_TOKENS = [
     capped,
     smoothed,
     masked_afterwards,
+    selected_by_a_mask,
+    picked_by_index,
     z_loss,
     with_accuracy,
     distillation,

@@ -1,5 +1,7 @@
 """Calls of every operator that has a rule or an expansion, for any three sizes."""
 
+from typing import NamedTuple
+
 import torch
 
 aten = torch.ops.aten
@@ -15,6 +17,12 @@ def indices(limit, *shape):
     return torch.randint(limit, shape)
 
 
+class Counting(NamedTuple):
+    """An operand that the graph makes with `arange`."""
+
+    length: int
+
+
 def flags(*shape):
     return torch.rand(shape) < 0.5
 
@@ -24,9 +32,20 @@ def _pointwise(a, b, c):
     for op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
         yield op, x, row
         yield op, x, 2.0
-    for (
-        name
-    ) in ["alias", "clone", "neg", "tanh", "gelu", "silu", "softplus", "leaky_relu", "elu", "hardtanh", "mish", "hardswish"]:
+    for name in [
+        "alias",
+        "clone",
+        "neg",
+        "tanh",
+        "gelu",
+        "silu",
+        "softplus",
+        "leaky_relu",
+        "elu",
+        "hardtanh",
+        "mish",
+        "hardswish",
+    ]:
         yield getattr(aten, name).default, x
     for name in _UNARY.split():
         yield getattr(aten, name).default, x
@@ -159,6 +178,8 @@ def _lookups(a, b, c):
     yield aten.index.Tensor, floats(a, b), [indices(a, c)]
     yield aten.index_put.default, floats(a, b), [indices(a, c)], floats(c, b), True
     yield aten.index_put.default, floats(a, b), [torch.randperm(a)[:2]], floats(1)
+    yield aten.index.Tensor, floats(a, b), [Counting(a), indices(b, a) - b // 2]
+    yield aten.index_put.default, floats(a, b), [Counting(a), indices(b, a)], floats(a), True
     yield aten.index_copy.default, floats(a, b), 0, torch.randperm(a), floats(a, b)
     yield aten.index_add.default, floats(a, b), 0, indices(a, c), floats(c, b)
 

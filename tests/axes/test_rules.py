@@ -17,7 +17,7 @@ from shardweave.axes.rules import Partial
 from shardweave.ir import TensorMeta, aten
 from shardweave.state.cuts import Along, Cut
 
-from .calls import FAMILIES, calls
+from .calls import FAMILIES, Counting, calls
 
 SIZES = st.tuples(*[st.integers(1, 9)] * 3)
 by_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda each: each.__name__[1:])
@@ -34,7 +34,13 @@ class Bench:
         self.tensors[value] = tensor
         return value
 
+    def _counting(self, wanted):
+        value = self.builder(aten.arange.default, wanted.length)
+        self.compute(self.builder.take(), [])
+        return value
+
     def node(self, op, args, kwargs):
+        args = mapped(args, Counting, self._counting)
         args, kwargs = mapped([args, kwargs], torch.Tensor, self.value)
         self.builder.call_all(op, *args, **kwargs)
         (node,) = self.builder.take()
@@ -137,7 +143,7 @@ def test_what_is_called_linear_is(family):
     assert checked
 
 
-@pytest.mark.parametrize("family", [FAMILIES[at] for at in (2, 3, 5)])
+@pytest.mark.parametrize("family", FAMILIES[2:])
 @settings(max_examples=3)
 @given(sizes=SIZES)
 @example(sizes=(4, 6, 5))

@@ -27,6 +27,7 @@ SKIPPING = [
     losses.smoothed,
     losses.masked_afterwards,
     losses.with_accuracy,
+    losses.selected_by_a_mask,
     losses.preferences,
 ]
 
@@ -158,8 +159,8 @@ def over_the_sequence(model, batch):
     ("loss_fn", "why"),
     [
         (returned, "among the outputs"),
-        (across_tokens, "sub reads across tokens"),
-        (over_the_sequence, "reads across tokens"),
+        (across_tokens, "sub cannot take tokens apart"),
+        (over_the_sequence, "cannot take tokens apart"),
     ],
 )
 @on_ranks(1)

@@ -250,7 +250,7 @@ def test_outputs_are_whole():
 @on_ranks(2)
 def test_ranks_that_read_different_batches_are_told():
     twins = twins_of(models.plain)
-    with pytest.raises(RankError, match="Rank 1 got another batch .* tensor group"):
+    with pytest.raises(RankError, match=r"Rank 1 got another batch .* tensor group"):
         twins.step(tokens(4, seed=rank()))
 
 

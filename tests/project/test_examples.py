@@ -8,7 +8,15 @@ from ranks import free_port
 
 
 @pytest.mark.parametrize(
-    "name", ["own_loop.py", "zbv_pipeline.py", "compile_backend.py", "classifier.py", "dpo.py"]
+    "name",
+    [
+        "own_loop.py",
+        "tensor_parallel.py",
+        "zbv_pipeline.py",
+        "compile_backend.py",
+        "classifier.py",
+        "dpo.py",
+    ],
 )
 def test_example(name):
     assert example_learns(name)

@@ -114,6 +114,29 @@ def _argmax(b: Builder, node: Node, named: _Named) -> list[Value] | None:
     return [b(aten.amin.default, found, [dim], named.get("keepdim", False))]
 
 
+@_expansion("index.Tensor index_put")
+def _one_from_each_row(b: Builder, node: Node, named: _Named) -> list[Value] | None:
+    table, indices = named["self"], named["indices"]
+    if len(table.meta.shape) != 2 or len(indices) != 2 or None in indices:
+        return None
+    (rows, width), (first, second) = shape_of(table), indices
+    counts_rows = first.node is not None and first.node.op is aten.arange.default
+    tensors = [first, second, *([named["values"]] if "values" in named else [])]
+    if not counts_rows or second.meta[2:] != (torch.int64, table.meta.device):
+        return None
+    if any(list(map(size_key, each.meta.shape)) != [size_key(rows)] for each in tensors):
+        return None
+    wrapped = b(
+        aten.where.self, b(aten.lt.Scalar, second, 0), b(aten.add.Tensor, second, width), second
+    )
+    column = b(aten.unsqueeze.default, wrapped, 1)
+    if node.op is aten.index.Tensor:
+        return [b(aten.select.int, b(aten.gather.default, table, 1, column), 1, 0)]
+    if not named.get("accumulate"):
+        return None
+    return [b(aten.scatter_add.default, table, 1, column, b(aten.unsqueeze.default, tensors[2], 1))]
+
+
 def _scored(b: Builder, named: _Named) -> tuple[Value, Value, Value]:
     """Whether each target is scored, its class as a valid index, and its weight."""
     target = named["target"]

@@ -17,6 +17,7 @@ from shardweave.axes.building import (
     shape_of,
     signature,
 )
+from shardweave.axes.expansions import expand
 from shardweave.ir import Graph, GraphOutput, Node, Origin, Ref, Value, View, aten, chained
 from shardweave.ir.nodes import Edit
 
@@ -41,6 +42,8 @@ class FlatGraph:
             self.builder.at(node.task, node.origin)
             self._copies.update(zip(node.results(), self._unfold(node), strict=True))
         self.outputs = list(map(self._unfold_output, graph.outputs))
+        self.builder.at(max(self.order, key=self.order.__getitem__), Origin())
+        self.masks = {found: self._viewed(mask) for found, mask in graph.masks.items()}
         self.nodes = self.builder.take()
 
     def copy_of(self, node: Node) -> Node:
@@ -64,7 +67,8 @@ class FlatGraph:
         return found
 
     def commit(self) -> None:
-        self.graph.unread = []  # They have marked the segments, which are settled by now.
+        # These name values of the graph as it was. The segments that they marked are settled.
+        self.graph.unread, self.graph.masks = [], {}
         _fold_into(self.graph, self.builder, self.nodes, self.outputs)
 
     def _unfold_output(self, output: GraphOutput) -> GraphOutput:
@@ -95,7 +99,9 @@ class FlatGraph:
                 Edit(self._copies.get(old, old), builder.value(new.meta, copy))
                 for old, new in node.edits
             ]
-        builder.nodes.append(copy)
+        # Picking from each row by `x[arange(n), labels]` is a gather, whatever is split later.
+        is_indexing = copy.op in (aten.index.Tensor, aten.index_put.default)
+        builder.nodes += (expand(builder, copy) if is_indexing else None) or [copy]
         return copy.results()
 
     def _without_model(self, node: Node) -> Value | None:

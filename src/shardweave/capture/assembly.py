@@ -44,6 +44,7 @@ def graph_of(
         recorder.mode,
         recorder.numbers,
         recorder.unread,
+        masks=recorder.masks,
     )
     graph.outputs += _state_updates(graph, _new_states(recorder, assigned), last)
     for parameter, ref in gradients:

@@ -97,6 +97,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.device = sharding.mesh.device
         self.inputs: list[Cell] = []
         self.unread: list[Ref] = []  # Masks that attention did without.
+        self.masks: dict[Value, Ref] = {}  # As a `Graph` has them.
         self.leftovers: list[Tensor] = []  # Those it has read of an earlier trace's tensors.
         self._failures: list[tuple[Exception, traceback.StackSummary]] = []
         self.numbers = itertools.count()

@@ -48,6 +48,7 @@ def _without_masks(recorder: Recorder, indices: Sequence[Tensor | None]) -> list
             plain.append(index)
         else:
             found = recorder.run(aten.nonzero.default, index)
+            recorder.masks[recorder.ref(found).value] = recorder.ref(index)
             plain += (recorder.run(aten.select.int, found, 1, dim) for dim in range(index.dim()))
     return plain
 

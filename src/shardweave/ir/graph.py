@@ -26,6 +26,7 @@ class Graph:
     numbers: Iterator[int]  # For new values.
     # Masks that attention did without. They still mark segments, which must not depend on that.
     unread: list[Ref] = field(default_factory=list)
+    masks: dict[Value, Ref] = field(default_factory=dict)  # By the input that is their `nonzero`.
     eager: dict[str, str] = field(default_factory=dict)  # Why each such module is an opaque node.
     own_share: float = 1.0  # Of the matrix arithmetic, what is left to this rank once it is split.
     # What passes have to tell in a plan's summary: by heading, a remark on each of some modules.

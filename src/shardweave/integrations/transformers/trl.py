@@ -117,7 +117,8 @@ class SFTTrainer(sft_trainer.SFTTrainer, Trainer):
             statistics = _Statistics(
                 scored=is_scored.sum(),
                 entropy=-((log_probs.exp() * log_probs).sum(-1) * is_scored).sum(),
-                correct=(logits.argmax(-1) == labels).sum(),
+                # With the mask spelt out, tokens that are not scored can skip the head.
+                correct=((logits.argmax(-1) == labels) & is_scored).sum(),
                 tokens=(torch.ones_like(inputs["input_ids"]) if mask is None else mask).sum(),
                 aux_loss=aux_loss,
                 batches=torch.ones_like(loss),

@@ -85,7 +85,7 @@ def _needs_all(reader: Node | GraphOutput) -> str:
     if isinstance(reader, GraphOutput):
         return "they are among the outputs"
     place = printing.place_of(reader.origin)
-    return f"{reader.name} reads across tokens" + (f" ({place})" if place else "")
+    return f"{reader.name} cannot take tokens apart" + (f" ({place})" if place else "")
 
 
 def _put_off_readers(flat: FlatGraph) -> bool:

@@ -10,10 +10,12 @@ from typing import Any
 from shardweave import _torch
 from shardweave.axes.building import Builder, arguments_of, mapped, operands_of, shape_of
 from shardweave.axes.operators import Rules
-from shardweave.axes.tokens import Slice, Tokens, follow, of_one_token
+from shardweave.axes.rules import Einsum
+from shardweave.axes.selections import Selection
+from shardweave.axes.tokens import Flow, Tokens, of_one_token
 from shardweave.ir import SYMBOLIC, Node, TensorMeta, Value, aten
 from shardweave.passes.chunks import rows
-from shardweave.passes.chunks.finding import Members, has_fixed_sizes, slices_tokens
+from shardweave.passes.chunks.finding import Members
 from shardweave.passes.chunks.loop import Result
 
 
@@ -35,16 +37,15 @@ class Body:
 
     def give(self, value: Value) -> None:
         """Make a member's value the loop's next result."""
-        node = value.node
+        node, tokens = value.node, self._found.tokens_of(value)
         assert node is not None
-        found, builder = self._found.members[node].tokens, self.builder
-        tokens = self._found.tokens_of(value)
         if tokens.dims:
-            made = rows.to_rows(builder, self._inner(value), Tokens(tokens.dims))
+            made = rows.to_rows(self.builder, self._inner(value), Tokens(tokens.dims))
             self.results.append(Result("rows", [made]))
             return
+        found = self._found.members[node].flow.tokens
         operands = self._operands(node, found, are_members=True)
-        if tokens.slices:
+        if tokens.selections:
             operands = [self._where_present(each, own) for each, own in zip(operands, found)]
         if node.op is aten.mm.default:
             self.results.append(Result("product", operands))
@@ -62,22 +63,34 @@ class Body:
             if node in self._kept:
                 self._made[value] = self._input(self._kept[node])
             else:
-                found = self._found.members[node].tokens
-                operands = self._operands(node, found, are_members=True)
-                self._made.update(zip(node.results(), self._call(node, found, operands)))
+                made = self._write(node, self._found.members[node].flow, are_members=True)
+                self._made.update(zip(node.results(), made))
         return self._made[value]
 
+    def _write(self, node: Node, flow: Flow, are_members: bool) -> list[Value]:
+        found, passed = flow
+        if passed is None:
+            return self._call(node, found, self._operands(node, found, are_members))
+        # A chunk has its tokens, whichever selections hold them.
+        value = self._operand(operands_of(node)[passed], found[passed], are_members)
+        if len(found[passed].selections) > len(found[-1].selections):
+            value = self._where_present(value, found[passed])
+        return [self.builder.reshape(value, self._shape(shape_of(node.results()[0]), found[-1]))]
+
     def _operands(self, node: Node, found: Sequence[Tokens], are_members: bool) -> list[Value]:
-        operands = []
+        rule, operands = self._rules[node], []
         for value, tokens in zip(operands_of(node), found):
-            if are_members and value in self._found.tokens:
-                operands.append(self._inner(value))
-            elif 0 < len(tokens.dims) < len(found[-1].dims):
+            if isinstance(rule, Einsum) and 0 < len(tokens.dims) < len(found[-1].dims):
                 broadcast = self._for_every_token(value, shape_of(node.results()[0]), found[-1])
                 operands.append(self._from_outside(broadcast, found[-1]))
             else:
-                operands.append(self._from_outside(value, tokens))
+                operands.append(self._operand(value, tokens, are_members))
         return operands
+
+    def _operand(self, value: Value, tokens: Tokens, may_be_member: bool) -> Value:
+        if may_be_member and value in self._found.tokens:
+            return self._inner(value)
+        return self._from_outside(value, tokens)
 
     def _for_every_token(self, value: Value, result: Sequence[Any], tokens: Tokens) -> Value:
         shape = [*[1] * (len(result) - len(value.meta.shape)), *value.meta.shape]
@@ -96,12 +109,10 @@ class Body:
         if node is None or node.is_heavy or len(node.results()) > 1:
             return None
         is_number = not value.meta.shape and not operands_of(node)  # A zero must be seen to be one.
-        if not (is_number or self._found.is_wide(value, tokens)) or not (rule := self._rules[node]):
+        if not (is_number or self._found.is_wide(value, tokens)):
             return None
-        found = follow(node, rule, rule.operand_count, tokens)
-        if found is None or not has_fixed_sizes(node, rule, found):
-            return None
-        return self._call(node, found, self._operands(node, found, are_members=False))[0]
+        flow = self._found.flow(node, len(operands_of(node)), tokens)
+        return self._write(node, flow, are_members=False)[0] if flow else None
 
     def _taken(self, value: Value, tokens: Tokens) -> Value:
         if not tokens.dims:
@@ -123,9 +134,6 @@ class Body:
         builder, rule = self.builder, self._rules[node]
         assert rule is not None
         builder.at(node.task, node.origin)
-        if slices_tokens(node, found):  # A chunk has its tokens, whichever slices hold them.
-            is_backward = len(found[0].slices) > len(found[1].slices)
-            return [self._where_present(operands[0], found[0]) if is_backward else operands[0]]
         args, kwargs = mapped(arguments_of(node, operands), SYMBOLIC, _torch.example_value)
         if rule.size_argument is not None:
             args[rule.size_argument] = self._shape(shape_of(node.results()[0]), found[-1])
@@ -133,11 +141,11 @@ class Body:
         return [new for new, old in zip(made, node.outputs) if new and old]
 
     def _where_present(self, value: Value, tokens: Tokens) -> Value:
-        flags = self._presence(tokens.slices, value)
+        flags = self._presence(tokens.selections, value)
         shape = self._shape([1] * len(value.meta.shape), tokens)
         return self.builder.only_where(self.builder.reshape(flags, shape), value)
 
-    def _presence(self, slices: tuple[Slice, ...], like: Value) -> Value:
-        if slices not in self._made:
-            self._made[slices] = self._input(rows.is_present(self._outer, slices, like))
-        return self._made[slices]
+    def _presence(self, selections: tuple[Selection, ...], like: Value) -> Value:
+        if selections not in self._made:
+            self._made[selections] = self._input(rows.is_present(self._outer, selections, like))
+        return self._made[selections]

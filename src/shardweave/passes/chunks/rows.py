@@ -7,37 +7,34 @@ from typing import Any
 import torch
 
 from shardweave.axes.building import Builder, shape_of
-from shardweave.axes.tokens import Slice, Tokens, of_one_token
+from shardweave.axes.selections import Selection
+from shardweave.axes.tokens import Tokens, of_one_token
 from shardweave.ir import Value, aten
 
 
 def to_rows(builder: Builder, value: Value, tokens: Tokens) -> Value:
-    """The tokens that were sliced away get zeros."""
+    """The tokens that were not selected get zeros."""
     shape = shape_of(value)
-    each = of_one_token(shape, tokens)
-    rows = _permuted(builder, value, _tokens_first(len(shape), tokens))
-    for taken in reversed(tokens.slices):
-        sliced = builder.reshape(rows, [*taken.sliced_grid, *each])
-        rows = builder(aten.slice_backward.default, sliced, [*taken.grid, *each], *taken.bounds)
-    count = math.prod(tokens.slices[0].grid if tokens.slices else (shape[d] for d in tokens.dims))
-    return builder.reshape(rows, [count, *each])
+    count = math.prod(shape[dim] for dim in tokens.dims)
+    permuted = _permuted(builder, value, _tokens_first(len(shape), tokens))
+    rows = builder.reshape(permuted, [count, *of_one_token(shape, tokens)])
+    for selection in reversed(tokens.selections):
+        rows = selection.spread(builder, rows)
+    return rows
 
 
 def from_rows(builder: Builder, rows: Value, tokens: Tokens, shape: Sequence[Any]) -> Value:
-    each = of_one_token(shape, tokens)
-    for taken in tokens.slices:
-        rows = builder(
-            aten.slice.Tensor, builder.reshape(rows, [*taken.grid, *each]), *taken.bounds
-        )
+    for selection in tokens.selections:
+        rows = selection.select(builder, rows)
     order = _tokens_first(len(shape), tokens)
     spread = builder.reshape(rows, [shape[dim] for dim in order])
     return _permuted(builder, spread, [order.index(dim) for dim in range(len(shape))])
 
 
-def is_present(builder: Builder, slices: tuple[Slice, ...], like: Value) -> Value:
-    """For each row, whether its token is among those that some slices keep."""
-    kept = builder.full([math.prod(slices[-1].sliced_grid)], True, like, torch.bool)
-    return to_rows(builder, kept, Tokens((0,), slices))
+def is_present(builder: Builder, selections: tuple[Selection, ...], like: Value) -> Value:
+    """For each row, whether some selections keep its token."""
+    kept = builder.full([selections[-1].kept], True, like, torch.bool)
+    return to_rows(builder, kept, Tokens((0,), selections))
 
 
 def _tokens_first(ndim: int, tokens: Tokens) -> list[int]:
