@@ -89,7 +89,7 @@ def z_loss(model, batch):
 
 def with_accuracy(model, batch):
     logits = model(batch["ids"])
-    is_right = (logits.argmax(-1) == batch["ids"]) & batch["mask"]
+    is_right = (logits.argmax(-1)[:, :-1] == batch["ids"][:, :-1]) & batch["mask"][:, 1:]
     metrics = {"accuracy": (is_right.sum(), batch["mask"].sum())}
     return sw.Result(_shifted(logits, batch), metrics=metrics)
 

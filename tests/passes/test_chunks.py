@@ -173,13 +173,23 @@ def test_the_plan_says_why_logits_are_whole(loss_fn, why):
 
 @pytest.mark.exhaustive_unless(schedule="zbv")
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zbv"])
-@pytest.mark.parametrize("loss_fn", [losses.distillation, losses.preferences])
+@pytest.mark.parametrize("loss_fn", [losses.smoothed, losses.preferences])
 @on_ranks(2)
 @small_chunks()
 def test_in_a_pipeline(schedule, loss_fn):
     mesh = sw.init(pipeline=2, device="cpu")
     twins = twins_for(loss_fn, mesh, microbatches=2, schedule=schedule, recompute="full")
     twins.check_parts([scored(2, seed) for seed in range(2)])
+    assert "student.head" in twins.step.plan.summary()["chunked loss"]
+
+
+@on_ranks(2)
+@small_chunks()
+def test_heads_stay_on_their_stages():
+    twins = twins_for(losses.distillation, sw.init(pipeline=2, device="cpu"))
+    assert "another stage" in twins.step.plan.summary()["whole logits"]
+    expected = losses.distillation(twins.reference, twins.batch).detach()
+    close(twins.step.evaluate(twins.batch), expected)
 
 
 @pytest.mark.exhaustive_unless(compile=False)

@@ -15,6 +15,7 @@ from shardweave.ir.nodes import Edit
 from shardweave.plan.workload import Task
 from shardweave.state.cuts import size_key
 
+_LISTS, _TENSORS = (list, tuple), (Ref, Value)
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
@@ -35,8 +36,8 @@ def mapped(item: Any, kind: type | tuple[type, ...], function: Callable[[Any], A
     """Arguments, with `function` applied to those of one kind."""
     if isinstance(item, kind):
         return function(item)
-    if isinstance(item, list | tuple):
-        return [mapped(each, kind, function) for each in item]
+    if isinstance(item, _LISTS):
+        return [each if type(each) is int else mapped(each, kind, function) for each in item]
     if isinstance(item, dict):
         return {name: mapped(each, kind, function) for name, each in item.items()}
     return item
@@ -51,13 +52,15 @@ def arguments_of(node: Node, operands: Sequence[Value]) -> tuple[list[Any], dict
 
 def signature(item: Any) -> Hashable:
     """Equal for arguments that differ only in the values of their tensors."""
-    if isinstance(item, Ref | Value):
+    if type(item) is int:
+        return item
+    if isinstance(item, _TENSORS):
         try:
             hash(item.meta)
         except TypeError:  # It has symbolic sizes.
             return signature(item.meta)
         return item.meta
-    if isinstance(item, list | tuple):
+    if isinstance(item, _LISTS):
         return tuple(map(signature, item))
     if isinstance(item, dict):
         return tuple((name, signature(each)) for name, each in item.items())
@@ -120,6 +123,11 @@ class Builder:
     def repeat(self, node: Node, operands: Sequence[Value]) -> Node:
         """The same node on other operands of the same shapes, with new results."""
         standing_for = dict(zip(operands_of(node), operands))
+        for old in (ref.value for ref in node.refs() if ref.views):  # Those may count on strides.
+            if signature(standing_for[old]) != signature(old):
+                alias = self.value(old.meta)
+                self.redefine(alias, standing_for[old])
+                standing_for[old] = alias
         args, kwargs = mapped(
             [node.args, node.kwargs],
             Ref,

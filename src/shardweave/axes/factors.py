@@ -70,12 +70,12 @@ class Axes:
 
     def _by_labels(self, node: Node, rule: Einsum, tensors: Sequence[Value]) -> None:
         first: dict[Hashable, Axis] = {}
+        is_heavy = node.is_heavy
         for value, labels in zip(tensors, rule.labels):
             for axis, label in zip(self[value], labels or ()):
                 if label is not None:
                     _unite(first.setdefault(label, axis), axis)
-                is_depth = isinstance(rule, Attention) and isinstance(label, Whole)
-                if is_depth or (node.is_heavy and label is None):
+                if is_heavy and (label is None or _is_depth(rule, label)):
                     axis.root().is_indivisible = True
         if isinstance(rule, Attention) and rule.repeats > 1:
             for position in rule.shared:
@@ -87,6 +87,10 @@ class Axes:
                     _place(self[tensors[position]][rule.dim], long, start, step)
         elif node.op is aten.select.int:
             self[tensors[0]][node.args[1]].root().is_indivisible = True
+
+
+def _is_depth(rule: Einsum, label: Hashable) -> bool:
+    return isinstance(rule, Attention) and isinstance(label, Whole)
 
 
 def _unite(first: Axis, second: Axis) -> None:

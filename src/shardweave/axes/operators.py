@@ -123,6 +123,12 @@ def _aligned(shape: Shape, result: Shape, labels: Labels) -> Labels:
     __and__.Tensor __or__.Tensor
 """)
 def _pointwise(call: _Call) -> Rule | None:
+    for shape in call.shapes:  # Some that torch tags so have a buffer of another shape.
+        pairs = zip(reversed(shape), reversed(call.result))
+        if any(
+            _torch.example_value(own) not in (1, _torch.example_value(size)) for own, size in pairs
+        ):
+            return None
     return _broadcasting(call)
 
 

@@ -98,7 +98,8 @@ def _workloads(
     @functools.cache
     def captured(rows: int) -> tuple[PreparedGraph, Costs]:
         example = Microbatch(torch.zeros(rows, job.seq_len, dtype=torch.long), 1.0)
-        graphs = Graphs(sharding, Context(sharding.mesh, rows * job.seq_len), is_imagined=True)
+        context = Context(sharding.mesh, rows * job.seq_len, job.budget, is_forecast=True)
+        graphs = Graphs(sharding, context, is_imagined=True)
         (call,) = graphs.resolve(target, [example], training=True)
         return call.prepared, call.prepared.estimates(LEVELS[1:], device, fused=True)
 

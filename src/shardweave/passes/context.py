@@ -24,4 +24,9 @@ class Context:
     mesh: ParallelMesh
     tokens: int  # The size of the largest integer tensor in any rank's example batch.
     budget: int | None = None  # The memory of one rank, if the user has set it.
+    is_forecast: bool = False  # Whether the graph stands for one on a cluster's GPUs.
     cuts: Cuts = field(default_factory=Cuts)
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return self.is_forecast or self.mesh.hardware.is_asynchronous

@@ -70,6 +70,11 @@ def _chunk(graph: Graph, heads: list[Node], context: Context) -> dict[Node, str]
             if found.is_wide(value, found.tokens_of(value)):
                 blocked = (originals[head] for head in found.made_by(value).heads)
                 obstacles |= dict.fromkeys(blocked, _needs_all(reader)) | obstacles
+    if context.mesh.layout.pipeline > 1:  # A loop would take a weight away from its stage.
+        for node, member in found.members.items():
+            if any(head.task.segment != node.task.segment for head in member.heads):
+                blocked = (originals[head] for head in member.heads)
+                obstacles = dict.fromkeys(blocked, "its loss may be on another stage") | obstacles
     if obstacles:
         return obstacles
     notes = Looping(flat, rules, found, list(leaving), context).notes

@@ -40,7 +40,10 @@ class Body:
         node, tokens = value.node, self._found.tokens_of(value)
         assert node is not None
         if tokens.dims:
-            made = rows.to_rows(self.builder, self._inner(value), Tokens(tokens.dims))
+            made = self._inner(value)
+            if tokens.selections:  # So that the other tokens are seen not to be scored.
+                made = self._where_present(made, tokens)
+            made = rows.to_rows(self.builder, made, Tokens(tokens.dims))
             self.results.append(Result("rows", [made]))
             return
         found = self._found.members[node].flow.tokens

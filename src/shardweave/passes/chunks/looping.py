@@ -102,12 +102,12 @@ class Looping:
         context = self._context
         widths, vocabularies = zip(*(operands_of(head)[-1].meta.concrete().shape for head in heads))
         tokens, nbytes = most_tokens(heads[0], context), _LIVE_COPIES * 4 * sum(vocabularies)
-        limits = chunks.GPU_LIMITS if context.mesh.hardware.is_asynchronous else chunks.HOST_LIMITS
+        limits = chunks.GPU_LIMITS if context.is_for_gpu else chunks.HOST_LIMITS
         return chunks.tokens_per_chunk(tokens, max(widths), nbytes, limits, context.budget)
 
     def _scored(self, body: Body, heads: Sequence[Node], readers: Sequence[_Group]) -> Support:
         """`readers` are the loops that will read the logits which this one keeps."""
-        if self._context.mesh.hardware.is_asynchronous:  # Counting them would stop the host.
+        if self._context.is_for_gpu:  # Counting them would stop the host.
             return True
         # A token that forward skips has no gradient, unless its mask is itself learnt.
         tasks = (value.node.task for group in readers for value in group.values if value.node)
