@@ -72,8 +72,8 @@ def test_each_of_two_ranks_does_about_half(family):
 @pytest.mark.parametrize("family", [decoder, multi_query, models.vision, models.plain])
 @on_ranks(4)
 def test_four_ranks(family):
-    """That is more than the decoder has heads of keys, and does not divide its six tokens."""
-    twins_of(family).check()
+    """That is more than the decoder's heads of keys, and divides neither two rows nor six tokens."""
+    twins_of(family, rows=2).check()
 
 
 @on_ranks(2)

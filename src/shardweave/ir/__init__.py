@@ -4,6 +4,7 @@ from shardweave.ir.collective import Collective, CollectiveCall
 from shardweave.ir.graph import Graph
 from shardweave.ir.nodes import (
     SYMBOLIC,
+    ConcreteMeta,
     GraphInput,
     Node,
     Origin,
@@ -33,6 +34,7 @@ __all__ = [
     "SYMBOLIC",
     "Collective",
     "CollectiveCall",
+    "ConcreteMeta",
     "Entry",
     "GradientTerm",
     "Graph",

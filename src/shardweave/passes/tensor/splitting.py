@@ -207,7 +207,10 @@ class Splitter:
         along = next(self._wished_cuts(value), None)
         shape = shape_of(value)
         if along is None and len(shape) == 3 and not is_one(shape[2]):
-            along = Along(1, Cut.plain(shape[1], self._ranks))
+            # Whole rows lie in one piece, so they travel without being copied.
+            rows = size_key(shape[0])
+            dim = 0 if isinstance(rows, int) and rows % self._ranks == 0 else 1
+            along = Along(dim, Cut.plain(shape[dim], self._ranks))
         if along is None or not value.meta.dtype.is_floating_point:
             return False
         self._holdings.form(value, along)
