@@ -32,21 +32,6 @@ def _pointwise(a, b, c):
     for op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
         yield op, x, row
         yield op, x, 2.0
-    for name in [
-        "alias",
-        "clone",
-        "neg",
-        "tanh",
-        "gelu",
-        "silu",
-        "softplus",
-        "leaky_relu",
-        "elu",
-        "hardtanh",
-        "mish",
-        "hardswish",
-    ]:
-        yield getattr(aten, name).default, x
     for name in _UNARY.split():
         yield getattr(aten, name).default, x
     for name in ["gelu", "silu", "mish", "hardswish", "tanh", "sigmoid"]:
@@ -180,6 +165,11 @@ def _lookups(a, b, c):
     yield aten.index_put.default, floats(a, b), [torch.randperm(a)[:2]], floats(1)
     yield aten.index.Tensor, floats(a, b), [Counting(a), indices(b, a) - b // 2]
     yield aten.index_put.default, floats(a, b), [Counting(a), indices(b, a)], floats(a), True
+    yield aten.index.Tensor, floats(a, b), [indices(a, c, 2)]
+    yield aten.index.Tensor, floats(a, b, c), [indices(a, c), indices(b, 2, 1)]
+    yield aten.index_put.default, floats(a, b, c), [indices(a, 3), indices(b, 3)], floats(c), True
+    mask = flags(a, b)
+    yield aten.index_put.default, floats(a, b, c), [mask], floats(int(mask.sum()), c), True
     yield aten.index_copy.default, floats(a, b), 0, torch.randperm(a), floats(a, b)
     yield aten.index_add.default, floats(a, b), 0, indices(a, c), floats(c, b)
 

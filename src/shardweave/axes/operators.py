@@ -472,15 +472,28 @@ def _index_select(call: _Call) -> Rule | None:
 
 @_rule("index.Tensor index_put index_copy index_add")
 def _rows_by_index(call: _Call) -> Rule | None:
-    """Only where one vector of integers picks rows, as it does when tokens are sorted by expert."""
+    """Where indices or a mask pick by the first dimensions, as in `logits[mask]`."""
     indices = call.named.get("indices") or [call.named.get("index")]
-    if len(indices) != 1 or indices[0] is None or call.named.get("dim", 0) or not call.first:
+    if None in indices or call.named.get("dim", 0):
         return None
-    if len(indices[0].meta.shape) != 1 or indices[0].meta.dtype in (torch.bool, torch.uint8):
+    metas = [index.meta for index in indices]
+    masks = [meta for meta in metas if meta.dtype in (torch.bool, torch.uint8)]
+    picked = len(metas) + sum(len(mask.shape) - 1 for mask in masks)
+    rest = range(picked, len(call.first))
+    is_read = call.node.op is aten.index.Tensor
+    if is_read and len(metas) == 1 and not masks:
+        rows = [("row", dim) for dim in range(len(metas[0].shape))]
+        return call.einsum((None, *rest), rows, (*rows, *rest), linear=_FIRST)
+    if not rest:
         return None
-    rest = range(1, len(call.first))
-    if call.node.op is aten.index.Tensor:
-        return call.einsum((None, *rest), ["row"], ("row", *rest), linear=_FIRST)
-    of_table = (Whole("table"), *rest)
-    written = _aligned(call.shapes[2], call.first, (None, *rest))
-    return call.einsum(of_table, [None], written, of_table, linear=[(0, 2)])
+
+    def ending_in_rest(shape: Shape) -> Labels:
+        return _aligned(shape, [*shape, *call.first[picked:]], (*[None] * len(shape), *rest))
+
+    of_table = (*map(Whole, range(picked)), *rest)
+    of_indices = [(None,) * len(meta.shape) for meta in metas]
+    if is_read:
+        return call.einsum(of_table, *of_indices, ending_in_rest(call.result), linear=_FIRST)
+    written = 1 + len(indices)
+    labels = [of_table, *of_indices, ending_in_rest(call.shapes[written]), of_table]
+    return call.einsum(*labels, linear=[(0, written)])
