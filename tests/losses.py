@@ -123,6 +123,32 @@ def two_halves(model, batch):
     return loss + second.softmax(-1).square().sum() / 10
 
 
+def clipped_ratios(model, batch):
+    """As in PPO and GRPO."""
+    logs = model(batch["ids"]).log_softmax(-1).gather(2, batch["ids"][..., None]).squeeze(2)
+    ratios, advantages = (logs + 2).exp(), torch.linspace(-1, 1, len(logs))[:, None]
+    gains = torch.min(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages)
+    return -(gains * batch["mask"]).sum() / batch["mask"].sum()
+
+
+def scaled_in_place(model, batch):
+    logits = model(batch["ids"])
+    logits /= 0.7
+    return _shifted(logits, batch)
+
+
+def head_by_einsum(model, batch):
+    hidden = model.student.layers[0](model.student.embed(batch["ids"]))
+    return _shifted(torch.einsum("btd,vd->btv", hidden, model.student.head.weight), batch)
+
+
+def some_soft_targets(model, batch):
+    """As in distillation from a teacher's stored top few."""
+    classes = (batch["ids"][..., None] + torch.arange(3)) % VOCABULARY
+    logs = model(batch["ids"]).log_softmax(-1).gather(2, classes)
+    return -((logs * torch.tensor([0.6, 0.3, 0.1])).sum(2) * batch["mask"]).mean()
+
+
 SUMS_OVER_TOKENS = [
     cross_entropy,
     classes_second,
@@ -137,5 +163,9 @@ SUMS_OVER_TOKENS = [
     distillation,
     matching_logits,
     two_halves,
+    clipped_ratios,
+    scaled_in_place,
+    head_by_einsum,
+    some_soft_targets,
 ]
 LOSSES = [*SUMS_OVER_TOKENS, preferences]

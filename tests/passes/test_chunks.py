@@ -10,7 +10,7 @@ import torch
 from losses import VOCABULARY, Pair, scored
 from models import decoder, tokens
 from ranks import on_ranks
-from reference import Twins, close
+from reference import Twins, close, whole
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,6 +29,9 @@ SKIPPING = [
     losses.with_accuracy,
     losses.selected_by_a_mask,
     losses.preferences,
+    losses.scaled_in_place,
+    losses.head_by_einsum,
+    losses.some_soft_targets,
 ]
 
 
@@ -54,8 +57,8 @@ class Watch(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         if isinstance(result, FakeTensor):  # An audit traces the step again.
             return result
-        if op.__name__.startswith(("mm", "addmm")):
-            (rows, inner), (_, columns) = (each.shape for each in args[-2:])
+        if op.__name__.startswith(("mm", "addmm", "bmm")):
+            (rows, inner), (_, columns) = (each.shape[-2:] for each in args[-2:])
             if VOCABULARY in (rows, inner, columns):
                 self.tokens += rows * inner * columns // (VOCABULARY * 8)
         if isinstance(result, torch.Tensor) and VOCABULARY in result.shape:
@@ -81,7 +84,7 @@ def watched(run):
 def test_any_loss_is_exact_and_multiplies_nothing_twice(loss_fn):
     twins = twins_for(loss_fn)
     twins.check()
-    assert "student.head" in twins.step.plan.summary()["chunked loss"]
+    assert "tokens at a time" in twins.step.plan.summary()["chunked loss"]
     ours = watched(lambda: twins.step(twins.batch))
 
     def plain_step():
@@ -104,6 +107,15 @@ def test_a_budget_trades_the_kept_logits_for_a_second_product():
     twins.check()
     assert "twice" in twins.step.plan.summary()["chunked loss"]
     assert watched(lambda: twins.step(twins.batch)).most_logits <= CHUNK
+
+
+@on_ranks(1)
+@small_chunks()
+def test_float64_keeps_its_precision():
+    twins = Twins("parallelize", Pair().double(), losses.cross_entropy, scored(3))
+    twins.check()
+    ours, exact = (each.student.head.weight.grad for each in (twins.model, twins.reference))
+    close(whole(ours), exact, rtol=1e-11, atol=1e-13)
 
 
 @on_ranks(1)

@@ -230,7 +230,20 @@ def test_what_has_no_rule_runs_whole():
     mesh = sw.init(tensor=2, device="cpu")
     twins = Twins("parallelize", Mixer(1), next_token, tokens(4), mesh)
     twins.check()
-    assert "layers.*.up.weight" in cuts_of(twins)
+    assert "layers.0.up.weight" in cuts_of(twins)
+
+
+@on_ranks(2)
+def test_the_plan_merges_only_names_that_are_cut_alike():
+    def block():
+        return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8))
+
+    ends = nn.Embedding(models.VOCABULARY, 8), nn.Linear(8, models.VOCABULARY)
+    model = nn.Sequential(ends[0], block(), block(), nn.LayerNorm(8), ends[1])
+    mesh = sw.init(tensor=2, device="cpu")
+    cuts = cuts_of(Twins("parallelize", model, next_token, tokens(4), mesh))
+    assert (cuts["*.0.weight"], cuts["*.2.weight"]) == ("on dimension 0", "on dimension 1")
+    assert "4.weight" in cuts and not {"*.weight", "3.weight", "*.2.bias"} & set(cuts)
 
 
 @on_ranks(2)

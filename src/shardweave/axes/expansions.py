@@ -139,11 +139,11 @@ def _one_from_each_row(b: Builder, node: Node, named: _Named) -> list[Value] | N
 
 def _scored(b: Builder, named: _Named) -> tuple[Value, Value, Value]:
     """Whether each target is scored, its class as a valid index, and its weight."""
-    target = named["target"]
+    target, dtype = named["target"], named["self"].meta.dtype
     is_scored = b(aten.ne.Scalar, target, named["ignore_index"])
     classes = b.cast(b.only_where(is_scored, target), torch.int64)
     if named["weight"] is None:
-        return is_scored, classes, b.cast(is_scored, torch.float32)
+        return is_scored, classes, b.cast(is_scored, torch.promote_types(dtype, torch.float32))
     flat = b.reshape(classes, [math.prod(shape_of(target))])
     weights = b.reshape(b(aten.index_select.default, named["weight"], 0, flat), shape_of(target))
     return is_scored, classes, b.only_where(is_scored, weights)

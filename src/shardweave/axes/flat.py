@@ -8,8 +8,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from shardweave import _torch
 from shardweave.axes.building import (
+    RESHAPES,
     Builder,
     is_view,
     mapped,
@@ -18,12 +21,26 @@ from shardweave.axes.building import (
     signature,
 )
 from shardweave.axes.expansions import expand
-from shardweave.ir import Graph, GraphOutput, Node, Origin, Ref, Value, View, aten, chained
+from shardweave.ir import (
+    Graph,
+    GraphOutput,
+    Node,
+    Origin,
+    Ref,
+    TensorMeta,
+    Value,
+    View,
+    aten,
+    chained,
+)
 from shardweave.ir.nodes import Edit
 
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 _FILLS = {"zeros": 0, "ones": 1}
+# In-place operators whose functional forms keep the dtype.
+_ARITHMETIC = ("add_", "sub_", "mul_", "div_", "neg_", "tanh_", "relu_", "silu_", "clamp_")
+_LOGICAL = ("logical_and_", "logical_or_", "logical_not_", "bitwise_and_", "bitwise_or_")
 
 
 def _reads_storage(views: Sequence[View]) -> bool:
@@ -92,7 +109,7 @@ class FlatGraph:
             return [self._once(node.operator, args[0].value, (), kwargs, node.results()[0])]
         copy = replace(node, op=functional or node.op, args=tuple(args), kwargs=kwargs, edits=[])
         if functional:
-            copy.outputs = [builder.value(node.edits[0].new.meta, copy)]
+            copy.outputs = [builder.value(next(node.refs()).meta, copy)]
         else:
             copy.outputs = [old and builder.value(old.meta, copy) for old in node.outputs]
             copy.edits = [
@@ -102,6 +119,8 @@ class FlatGraph:
         # Picking from each row by `x[arange(n), labels]` is a gather, whatever is split later.
         is_indexing = copy.op in (aten.index.Tensor, aten.index_put.default)
         builder.nodes += (expand(builder, copy) if is_indexing else None) or [copy]
+        if functional:  # It may have edited a reshaped view.
+            return [builder.reshape(copy.results()[0], shape_of(node.edits[0].new))]
         return copy.results()
 
     def _without_model(self, node: Node) -> Value | None:
@@ -189,17 +208,26 @@ def _functional_form(node: Node) -> _torch.OpOverload | None:
     """Of an in-place operator that edits all of its first operand, and keeps its dtype."""
     if len(node.edits) != 1 or node.once or not node.name.endswith("_"):
         return None
-    target, *others = node.refs()
-    if target.views or target.value is not node.edits[0].old:
+    target = next(node.refs())
+    is_all = not target.views or (
+        all(view.op in RESHAPES for view in target.views) and _is_contiguous(target.value)
+    )
+    if not is_all or target.value is not node.edits[0].old:
         return None
     packet = getattr(aten, node.name[:-1], None)
     op = getattr(packet, node.operator.__name__.partition(".")[2], None)
     if not isinstance(op, _torch.OpOverload) or node.operator.namespace != "aten":
         return None
-    keeps_dtype = all(ref.meta.dtype == target.meta.dtype for ref in others)
-    is_arithmetic = node.name in ("add_", "sub_", "mul_", "div_", "neg_", "tanh_", "relu_", "silu_")
-    is_write = node.name.startswith(("masked_fill", "scatter", "index_", "fill", "copy"))
-    return op if is_write or (is_arithmetic and keeps_dtype) else None
+    if node.name.startswith(("masked_fill", "scatter", "index_", "fill", "copy")):
+        return op
+    is_alike = all(ref.meta.dtype == target.meta.dtype for ref in node.refs())
+    names = _LOGICAL if target.meta.dtype is torch.bool else _ARITHMETIC
+    return op if is_alike and node.name in names else None
+
+
+def _is_contiguous(value: Value) -> bool:
+    shape, _, dtype, device = value.meta
+    return signature(value.meta) == signature(TensorMeta.contiguous(shape, dtype, device))
 
 
 class _Folding:

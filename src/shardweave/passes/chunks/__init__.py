@@ -4,9 +4,10 @@ Nothing here knows a loss by name. It follows the token axis from the head, thro
 wrote and through its backward, and runs all that treats tokens apart in one loop.
 """
 
+from shardweave.axes.building import operands_of
 from shardweave.axes.flat import FlatGraph
 from shardweave.axes.operators import Rules
-from shardweave.ir import Graph, GraphOutput, Node, StateUpdate, Value, printing
+from shardweave.ir import Graph, GraphOutput, Node, StateUpdate, Value, aten, printing
 from shardweave.passes.chunks.finding import PRODUCTS, Members, most_tokens
 from shardweave.passes.chunks.looping import Looping
 from shardweave.passes.context import Context
@@ -17,12 +18,36 @@ SMALLEST_LOGITS = 2**22  # Values. Fewer are not worth a loop.
 
 def chunk_losses(graph: Graph, context: Context) -> None:
     """Run each large head, with its loss and their gradients, in a loop over chunks of tokens."""
-    heads = _heads(graph, context) if context.mesh.layout.tensor == 1 else []
+    if context.mesh.layout.tensor > 1:
+        return
+    if any(head.op not in PRODUCTS for head in _heads(graph, context)):
+        _unbatch_products(graph)
+    heads = _heads(graph, context)
     while heads:
         obstacles = _chunk(graph, heads, context)
         for head, why in obstacles.items():
             graph.note("whole logits", _name(head), why)
         heads = [head for head in heads if head not in obstacles] if obstacles else []
+
+
+def _is_batch_of_one(node: Node) -> bool:
+    return node.op is aten.bmm.default and size_key(node.results()[0].meta.shape[0]) == 1
+
+
+def _unbatch_products(graph: Graph) -> None:
+    """`einsum` writes the product of two matrices as a batch of one."""
+    flat = FlatGraph(graph)
+    builder = flat.builder
+    for node in flat.nodes:
+        if _is_batch_of_one(node):
+            builder.at(node.task, node.origin)
+            matrices = (builder(aten.select.int, each, 0, 0) for each in operands_of(node))
+            product = builder(aten.mm.default, *matrices)
+            builder.redefine(node.results()[0], builder(aten.unsqueeze.default, product, 0))
+        else:
+            builder.nodes.append(node)
+    flat.nodes = builder.take()
+    flat.commit()
 
 
 def _name(head: Node) -> str:
@@ -35,7 +60,8 @@ def _heads(graph: Graph, context: Context) -> list[Node]:
     for node in reversed(graph.nodes):
         if node.task.kind != "F":
             continue
-        if node.op in PRODUCTS and node not in followed and _is_large(node, context):
+        is_product = node.op in PRODUCTS or _is_batch_of_one(node)
+        if is_product and node not in followed and _is_large(node, context):
             heads.insert(0, node)
         if node.is_heavy or node.collective or node in followed:
             followed.update(ref.value.node for ref in node.refs())
@@ -44,9 +70,9 @@ def _heads(graph: Graph, context: Context) -> list[Node]:
 
 def _is_large(product: Node, context: Context) -> bool:
     *_, left, right = product.refs()
-    if size_key(left.meta.shape[0]) == 1 or not isinstance(size_key(right.meta.shape[1]), int):
+    if size_key(left.meta.shape[-2]) == 1 or not isinstance(size_key(right.meta.shape[-1]), int):
         return False
-    tokens, (width, vocabulary) = most_tokens(product, context), right.meta.concrete().shape
+    tokens, (width, vocabulary) = most_tokens(product, context), right.meta.concrete().shape[-2:]
     # With few tokens, the weight's gradient is what takes the memory.
     return (
         vocabulary >= 2 * width and 2 * tokens >= width and tokens * vocabulary >= SMALLEST_LOGITS

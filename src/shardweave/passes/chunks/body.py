@@ -32,6 +32,7 @@ class Body:
         # From the body's inputs to what they are in the graph.
         self.rows: dict[Value, Value] = {}
         self.constants: dict[Value, Value] = {}
+        self.gradients: set[Value] = set()  # Those of `rows` that backward has made.
         self.results: list[Result] = []
         self._made: dict[Hashable, Value] = {}
 
@@ -123,6 +124,8 @@ class Body:
             self.constants[constant] = value
             return constant
         chunk = self._input(rows.to_rows(self._outer, value, tokens))
+        if value.node and value.node.task.kind == "B" and not self._found.is_wide(value, tokens):
+            self.gradients.add(chunk)
         shape = self._shape(value.meta.shape, tokens)
         return rows.from_rows(self.builder, chunk, Tokens(tokens.dims), shape)
 

@@ -22,8 +22,8 @@ _SUMS = (aten.sum.default, aten.sum.dim_IntList)
 def most_tokens(head: Node, context: Context) -> int:
     """A graph for any size may have been traced with few, and will serve the largest batch too."""
     meta = head.results()[0].meta
-    traced = meta.concrete().shape[0]
-    return traced if isinstance(size_key(meta.shape[0]), int) else max(traced, context.tokens)
+    traced = meta.concrete().shape[-2]
+    return traced if isinstance(size_key(meta.shape[-2]), int) else max(traced, context.tokens)
 
 
 class Member(NamedTuple):

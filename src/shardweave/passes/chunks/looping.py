@@ -114,7 +114,7 @@ class Looping:
         if any(task.kind == "F" for task in tasks):
             return True
         scoring = Scoring(
-            self._builder, body.rows, lambda mask: not readers or not _reads_parameters(mask)
+            self._builder, body, lambda mask: not readers or not _reads_parameters(mask)
         )
         earlier = [self._kept_for[head] for head in heads if head in self._kept]
         return scoring.all([scoring.of_results(body.results), *earlier])

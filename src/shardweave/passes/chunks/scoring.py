@@ -5,7 +5,7 @@ A zero starts at a mask, or at a gradient that was masked, and lasts through wha
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from shardweave.axes.building import Builder, is_view, operands_of, shape_of
 from shardweave.axes.operators import Rules
 from shardweave.ir import Node, Value, aten
+from shardweave.passes.chunks.body import Body
 from shardweave.passes.chunks.loop import Result
 
 # For which tokens a value of the body may be other than zero: all, none, or those that are flagged.
@@ -21,11 +22,10 @@ _CONJUNCTIONS = ("logical_and", "bitwise_and", "__and__")
 
 
 class Scoring:
-    def __init__(
-        self, outer: Builder, rows: Mapping[Value, Value], may_mask: Callable[[Value], bool]
-    ) -> None:
-        """`rows` leads from the body's inputs to the graph, where `outer` writes the flags."""
-        self._outer, self._rows, self._may_mask = outer, rows, may_mask
+    def __init__(self, outer: Builder, body: Body, may_mask: Callable[[Value], bool]) -> None:
+        """`outer` writes the flags, outside the loop."""
+        self._outer, self._rows, self._may_mask = outer, body.rows, may_mask
+        self._gradients = body.gradients
         self._rules = Rules()
         self._known: dict[Value, Support] = {}
 
@@ -47,8 +47,16 @@ class Scoring:
 
     def _support(self, value: Value) -> Support:
         if value not in self._known:
-            self._known[value] = self._of_node(value.node) if value.node else self._flags(value)
+            self._known[value] = self._of_node(value.node) if value.node else self._of_input(value)
         return self._known[value]
+
+    def _of_input(self, value: Value) -> Support:
+        """A gradient may have a few numbers for each token, which one mask has made zero."""
+        if value not in self._gradients or not self._may_mask(self._rows[value]):
+            return self._flags(value)
+        count, *each = shape_of(self._rows[value])
+        numbers = self._outer.reshape(self._rows[value], [count, math.prod(each)])
+        return self._outer(aten.any.dim, numbers, 1)
 
     def _flags(self, value: Value) -> Support:
         """Exactly where a value is not zero, if it is just a view of one number for each token."""

@@ -1,7 +1,8 @@
 """What a plan says of tensor parallelism: what is split, what runs whole, and why."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 from shardweave.axes.building import operands_of
 from shardweave.axes.operators import Rules
@@ -19,21 +20,38 @@ def describe(
 ) -> None:
     """`whole` leads from nodes that every rank runs in full to the flat nodes that they were."""
     graph.note("tensor split", "matrix arithmetic", f"{graph.own_share:.0%} on each rank")
-    for name, (dim, cut) in cuts.items():
-        stretches = sum(run.outer for run in cut.runs)
-        fused = f", as {stretches} fused weights" if stretches > 1 else ""
-        graph.note("tensor split", _in_any_block(name), f"on dimension {dim}{fused}")
+    parameters: dict[str, str | None] = {name: _how_cut(along) for name, along in cuts.items()}
+    modules: dict[str, str | None] = {}
     for node in graph.nodes:
-        if node in whole and node.task.kind == "F" and (flops(node) or node.opaque):
-            module = _in_any_block(node.origin.module or "the loss")
-            graph.note("runs whole", module, _why_whole(whole[node], rules, cuts))
+        for parameter in node.parameters():
+            parameters.setdefault(parameter.name, None)
+        if node.task.kind == "F" and (flops(node) or node.opaque):
+            module = node.origin.module or "the loss"
+            if not modules.get(module):
+                modules[module] = _why_whole(whole[node], rules) if node in whole else None
+    for heading, remarks in (("tensor split", parameters), ("runs whole", modules)):
+        for name, remark in _across_blocks(remarks):
+            graph.note(heading, name, remark)
 
 
-def _in_any_block(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+def _how_cut(along: Along) -> str:
+    stretches = sum(run.outer for run in along.cut.runs)
+    return f"on dimension {along.dim}" + (f", as {stretches} fused weights" * (stretches > 1))
 
 
-def _why_whole(node: Node, rules: Rules, cuts: Mapping[str, Along]) -> str:
+def _across_blocks(remarks: Mapping[str, str | None]) -> Iterator[tuple[str, str]]:
+    """With `*` for the first number in a name, if the remark holds for every such name."""
+    alike = defaultdict(list)
+    for name in remarks:
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=1)].append(name)
+    for pattern, names in alike.items():
+        can_merge = pattern != "*" and len(names) > 1 and len(set(map(remarks.get, names))) == 1
+        for name in names:
+            if remark := remarks[name]:
+                yield pattern if can_merge else name, remark
+
+
+def _why_whole(node: Node, rules: Rules) -> str:
     if node.opaque:
         return "it runs eagerly"
     if node.once:
