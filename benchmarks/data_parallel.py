@@ -111,9 +111,10 @@ def memory(report):
     ]
     least, fastest = map(min, zip(*peers))
     report.at_most("smol, freed: peak memory over FSDP2", run("shardweave freed")[0] / least, 0.8)
-    nbytes, seconds = run("shardweave", memory_budget="1.7GiB")
-    report.at_most("smol, within a budget: peak memory over FSDP2", nbytes / least, 0.7)
-    report.at_most("smol, within a budget: step time over FSDP2", seconds / fastest, 1)
+    for budget, target in (("1.7GiB", 0.7), ("1.3GiB", 0.5)):
+        nbytes, seconds = run("shardweave", memory_budget=budget)
+        report.at_most(f"smol, within {budget}: peak memory over FSDP2", nbytes / least, target)
+        report.at_most(f"smol, within {budget}: step time over FSDP2", seconds / fastest, 1)
     ratio = run("shard() freed")[0] / min(peers[:2])[0]
     report.at_most("smol: shard()'s peak memory over eager FSDP2", ratio, 1)
 

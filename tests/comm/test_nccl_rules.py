@@ -248,6 +248,18 @@ def test_a_fake_process_group_plays_the_first_rank_and_saves_nothing(played, ref
     assert refusal in errors_of(1, play_a_rank, played=played, folder=tmp_path)[0]
 
 
+def play_a_tensor_rank():
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    model, mesh = Language(1), sw.init(tensor=2, device="cpu")
+    stepper("parallelize", model, next_token, tokens(2), mesh)(tokens(2))
+    gradient = model.layers[0].up.weight.grad
+    return gradient.to_local().numel() < gradient.numel() / 4
+
+
+def test_a_fake_process_group_plays_a_tensor_rank():
+    assert run_fresh(1, play_a_tensor_rank) == [(True, True)]
+
+
 def share_one_gpu():
     strict.StrictCpu.serial_number = lambda _: "the only one"
     parallel_mesh_of()

@@ -102,7 +102,7 @@ def test_any_loss_is_exact_and_multiplies_nothing_twice(loss_fn):
 @on_ranks(1)
 @small_chunks()
 def test_a_budget_trades_the_kept_logits_for_a_second_product():
-    with mock.patch.object(sizes, "_BUDGET_SHARE", 0.01):
+    with mock.patch.object(sizes, "_KEPT_SHARE", 0.01):
         twins = twins_for(losses.preferences, memory_budget="3MB")
     twins.check()
     assert "twice" in twins.step.plan.summary()["chunked loss"]

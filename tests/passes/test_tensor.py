@@ -82,7 +82,7 @@ def test_experts_are_split_by_their_hidden_units():
     twins.check()
     cuts = cuts_of(twins)
     assert cuts["model.layers.*.mlp.experts.gate_up_proj"] == "on dimension 1, as 2 fused weights"
-    assert "runs whole" not in twins.step.plan.summary()
+    assert share_of_arithmetic(twins) <= 0.6
 
 
 @on_ranks(2)
@@ -244,6 +244,19 @@ def test_the_plan_merges_only_names_that_are_cut_alike():
     cuts = cuts_of(Twins("parallelize", model, next_token, tokens(4), mesh))
     assert (cuts["*.0.weight"], cuts["*.2.weight"]) == ("on dimension 0", "on dimension 1")
     assert "4.weight" in cuts and not {"*.weight", "3.weight", "*.2.bias"} & set(cuts)
+
+
+@on_ranks(2)
+def test_the_plan_says_what_is_gathered_and_what_is_split_by_tokens():
+    def with_top_two(model, batch):
+        output = model(**batch)
+        return output.loss + output.logits.topk(2).values.mean() + output.logits.max(-1)[0].mean()
+
+    model, _, batch_of = decoder(2, hidden_size=24, num_attention_heads=3, num_key_value_heads=3)
+    twins = Twins("parallelize", model, with_top_two, batch_of(4), sw.init(tensor=2, device="cpu"))
+    twins.check()
+    assert cuts_of(twins)["model.layers.*.self_attn.q_proj"].startswith("by tokens")
+    assert "the loss: topk needs all of a split axis" in twins.step.plan.summary()["runs whole"]
 
 
 @on_ranks(2)

@@ -114,6 +114,14 @@ def _argmax(b: Builder, node: Node, named: _Named) -> list[Value] | None:
     return [b(aten.amin.default, found, [dim], named.get("keepdim", False))]
 
 
+@_expansion("max.dim")
+def _max(b: Builder, node: Node, named: _Named) -> list[Value | None] | None:
+    positions, keepdim = _argmax(b, node, named), named.get("keepdim", False)
+    if positions is None:
+        return None
+    return [b(aten.amax.default, named["self"], [named["dim"]], keepdim), *positions]
+
+
 @_expansion("index.Tensor index_put")
 def _one_from_each_row(b: Builder, node: Node, named: _Named) -> list[Value] | None:
     table, indices = named["self"], named["indices"]

@@ -1,6 +1,7 @@
 """Starting the ranks and laying them out."""
 
 import atexit
+import numbers
 from datetime import timedelta
 
 import torch
@@ -67,6 +68,9 @@ def data_rank(mesh: DeviceMesh) -> tuple[int, int]:
 def fit_layout(asked: Layout, world: int) -> Layout:
     """`asked`, with the axis of size -1 given the ranks that the others leave."""
     sizes = asked.sizes()
+    for axis, size in sizes.items():
+        if not isinstance(size, numbers.Integral):
+            raise UsageError(f"{axis}={size!r}: give a whole number of ranks.")
     open_axes = [axis for axis, size in sizes.items() if size == -1]
     if len(open_axes) > 1 or any(size < 1 and size != -1 for size in sizes.values()):
         raise UsageError(f"{asked}: each size must be at least 1, and only one may be -1.")

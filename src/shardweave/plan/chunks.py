@@ -6,7 +6,8 @@ The choice sets the order of sums, so it follows from sizes alone, and never fro
 from typing import NamedTuple
 
 _CHUNKS = 8  # Where the limits allow. Then the logits take an eighth of the memory that they did.
-_BUDGET_SHARE = 1 / 8  # For a chunk, and for logits that are kept from forward to backward.
+# Shares of a budget: for a chunk, and for logits that are kept from forward to backward.
+_CHUNK_SHARE, _KEPT_SHARE = 1 / 16, 1 / 8
 _EVER_FEWEST = 8
 
 
@@ -28,10 +29,10 @@ def tokens_per_chunk(
     fewest = min(max(width // 2, limits.fewest), limits.worthwhile)
     chosen = min(max(tokens // _CHUNKS, fewest), limits.ample)
     if budget is not None:
-        chosen = min(chosen, int(budget * _BUDGET_SHARE) // bytes_per_token)
+        chosen = min(chosen, int(budget * _CHUNK_SHARE) // bytes_per_token)
     return max(chosen, _EVER_FEWEST)
 
 
 def can_keep(logits_bytes: int, budget: int | None) -> bool:
     """Whether logits that backward needs are kept, or else are multiplied again."""
-    return budget is None or logits_bytes <= budget * _BUDGET_SHARE
+    return budget is None or logits_bytes <= budget * _KEPT_SHARE

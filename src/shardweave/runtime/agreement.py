@@ -83,6 +83,8 @@ def exchange(
 
     def balance(kind: str) -> int:
         """Over the ranks that must agree these sum to zero, if and only if they do, but for chance."""
+        if mesh.everyone.is_dry:  # The other ranks' terms would be copies of this one's.
+            return 0
         salted = zlib.crc32(f"{firsts[kind]} {getattr(sums, kind)}".encode())
         is_first = firsts[kind] == mesh.control.ranks[mesh.control.index]
         return salted * (mesh.layout.size(*_AGREEING[kind]) - 1) if is_first else -salted

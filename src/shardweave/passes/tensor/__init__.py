@@ -18,7 +18,7 @@ def split_tensors(graph: Graph, context: Context) -> None:
     flat, rules = FlatGraph(graph), Rules()
     if context.cuts.by_name is None:
         context.cuts.by_name = choose(flat.nodes, rules, ranks)
-    whole = Splitter(flat, rules, context.cuts.by_name, rank, ranks).whole
+    findings = Splitter(flat, rules, context.cuts.by_name, rank, ranks).findings
     flat.commit()
     graph.own_share = report.arithmetic(graph.nodes) / before if before else 1.0
-    report.describe(graph, context.cuts.by_name, whole, rules)
+    report.describe(graph, context.cuts.by_name, findings, rules)

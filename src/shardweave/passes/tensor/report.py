@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from shardweave.axes.building import operands_of
 from shardweave.axes.operators import Rules
@@ -11,14 +12,20 @@ from shardweave.ir.arithmetic import flops
 from shardweave.state.cuts import Along
 
 
+class Findings(NamedTuple):
+    """Of flat nodes, as they were before the split."""
+
+    whole: dict[Node, Node]  # The heavy ones that every rank runs in full, by their copies.
+    by_tokens: list[Node]  # Products whose weights stay whole.
+    gathering: list[Node]  # Light ones for which a split axis, such as the vocabulary, is gathered.
+
+
 def arithmetic(nodes: Iterable[Node]) -> float:
     return sum(map(flops, nodes))
 
 
-def describe(
-    graph: Graph, cuts: Mapping[str, Along], whole: Mapping[Node, Node], rules: Rules
-) -> None:
-    """`whole` leads from nodes that every rank runs in full to the flat nodes that they were."""
+def describe(graph: Graph, cuts: Mapping[str, Along], findings: Findings, rules: Rules) -> None:
+    whole = findings.whole
     graph.note("tensor split", "matrix arithmetic", f"{graph.own_share:.0%} on each rank")
     parameters: dict[str, str | None] = {name: _how_cut(along) for name, along in cuts.items()}
     modules: dict[str, str | None] = {}
@@ -26,12 +33,25 @@ def describe(
         for parameter in node.parameters():
             parameters.setdefault(parameter.name, None)
         if node.task.kind == "F" and (flops(node) or node.opaque):
-            module = node.origin.module or "the loss"
+            module = _module(node)
             if not modules.get(module):
                 modules[module] = _why_whole(whole[node], rules) if node in whole else None
-    for heading, remarks in (("tensor split", parameters), ("runs whole", modules)):
+    by_tokens = dict.fromkeys(modules, None) | {
+        _module(node): "by tokens, as its weight stays whole"
+        for node in findings.by_tokens
+        if node.task.kind == "F"
+    }
+    for node in findings.gathering:
+        if node.task.kind == "F" and not modules.get(_module(node)):
+            modules[_module(node)] = f"{node.name} needs all of a split axis, which is gathered"
+    rows = ("tensor split", parameters), ("tensor split", by_tokens), ("runs whole", modules)
+    for heading, remarks in rows:
         for name, remark in _across_blocks(remarks):
             graph.note(heading, name, remark)
+
+
+def _module(node: Node) -> str:
+    return node.origin.module or "the loss"
 
 
 def _how_cut(along: Along) -> str:

@@ -14,12 +14,13 @@ from shardweave.axes.operators import Rules
 from shardweave.axes.rules import PARTIAL, Attention, Holding, Rule, Splitting, Stretches, is_one
 from shardweave.ir import GradientTerm, GraphOutput, Node, Ref, TensorMeta, Value, aten
 from shardweave.passes.tensor.holdings import Cause, Held, Holdings
+from shardweave.passes.tensor.report import Findings
 from shardweave.state.cuts import Along, Cut, size_key
 from shardweave.state.parameter import Parameter
 
 
 class Splitter:
-    """Edits a flat graph. Afterwards `whole` has the heavy nodes that every rank runs in full."""
+    """Edits a flat graph. Afterwards `findings` has what the plan should mention."""
 
     def __init__(
         self, flat: FlatGraph, rules: Rules, cuts: Mapping[str, Along], rank: int, ranks: int
@@ -28,7 +29,7 @@ class Splitter:
         self._readers = flat.needed_readers()
         self._holdings = Holdings(flat, rules, self._readers, rank, ranks)
         self._wanted = dict(self._wishes(flat.outputs))
-        self.whole: dict[Node, Node] = {}  # From the rewritten node to the original.
+        self.findings = Findings({}, [], [])
         self._sliced: dict[object, Along] = {}  # How fused tensors were cut, by their shape.
         for value in self._readers:
             if isinstance(value.source, Parameter) and (along := cuts.get(value.source.name)):
@@ -85,8 +86,10 @@ class Splitter:
             return
         if sums and not cuts and self._scatter(node, rule, sums[0]):
             self._place(node)
-        else:
-            self._run_whole(node)
+            return
+        if not node.is_heavy and any(held[position].cause for position in cuts):
+            self.findings.gathering.append(node)
+        self._run_whole(node)
 
     def _run_whole(self, node: Node) -> None:
         operands = [self._holdings.form(value, None) for value in operands_of(node)]
@@ -94,7 +97,7 @@ class Splitter:
         for value, form in zip(node.results(), copy.results()):
             self._holdings.define(value, Held(), form)
         if node.is_heavy or node.opaque:
-            self.whole[copy] = node
+            self.findings.whole[copy] = node
 
     def _note_slice(self, node: Node, rule: Rule | None) -> None:
         if isinstance(rule, Stretches):
@@ -142,6 +145,8 @@ class Splitter:
 
     def _run(self, node: Node, how: Splitting, cause: Cause) -> None:
         forms = self._holdings.run(node, how)
+        if node.is_heavy and cause is Cause.TOKENS:
+            self.findings.by_tokens.append(node)
         for value, holding, form in zip(node.results(), how.results, forms, strict=True):
             self._holdings.define(value, Held(holding, cause), form)
 
