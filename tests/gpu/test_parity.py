@@ -63,6 +63,23 @@ def test_pipelines(layout, schedule):
     )
 
 
+@pytest.mark.exhaustive_unless(layout=(1, 2))
+@pytest.mark.parametrize("layout", [(1, 2), (1, 4), (2, 2)], ids=str)
+@on_ranks(ranks_of)
+def test_tensor_parallelism(layout):
+    model, loss_fn, batch_of = decoder()
+    mesh = mesh_of(layout[0], tensor=layout[1])
+    twins_of("parallelize", model, loss_fn, batch_of(8), mesh, microbatches=4).train(sgd, steps=2)
+
+
+@on_ranks(1)
+def test_a_chunked_loss():
+    ids = tokens(4, length=160, vocabulary=8191)
+    twins = twins_of("parallelize", Language(1, vocabulary=8191), next_token, ids)
+    twins.train(sgd, steps=2)
+    assert "256 tokens at a time" in twins.step.plan.summary()["chunked loss"]
+
+
 @both_ways
 @on_ranks(2)
 def test_large_tensors_travel_unpacked_beside_small_ones(mode):

@@ -58,10 +58,12 @@ def host_syncs(hardware):
         reads.seen += ["synchronize"] * (hardware.host_waits - before)
 
 
-@pytest.mark.parametrize("layout", [(1, 1, 1), (1, 1, 2), (2, 1, 1), (1, 2, 2)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [(1, 1, 1, 1), (1, 1, 2, 1), (2, 1, 1, 1), (1, 2, 2, 1), (1, 1, 1, 2)], ids=str
+)
 @on_ranks(lambda case: math.prod(case["layout"]))
 def test_no_host_sync(layout):
-    mesh = mesh_of(*layout[:2])
+    mesh = mesh_of(*layout[:2], tensor=layout[3])
     rows = embeddings.SMALLEST_TABLE_BYTES // 64  # On a CPU, a table to fetch rows from.
     model, own_loss, batch_of = models.decoder(2, vocab_size=rows, attention_dropout=0.1)
 

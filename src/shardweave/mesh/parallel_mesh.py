@@ -70,6 +70,7 @@ class ParallelMesh:
 
         self._communicators: dict[tuple[str, tuple[int, ...]], Communicator] = {}
         self._along: dict[tuple[str, tuple[str, ...]], Communicator] = {}
+        self._ranks_along: dict[tuple[str, ...], list[int]] = {}
         self.control = Control(self._grid.flatten().tolist())
         own = [platform.node(), self.hardware.model(), self.hardware.serial_number()]
         self.hosts, self.models, serial_numbers = zip(*self.control.share("starting", own))
@@ -154,8 +155,10 @@ class ParallelMesh:
 
     def ranks_along(self, *axes: str) -> list[int]:
         """The ranks that differ from this one only along `axes`, and this one."""
-        line = tuple(slice(None) if axis in axes else self.coordinate[axis] for axis in AXES)
-        return self._grid[line].flatten().tolist()
+        if axes not in self._ranks_along:  # Every step asks.
+            line = tuple(slice(None) if axis in axes else self.coordinate[axis] for axis in AXES)
+            self._ranks_along[axes] = self._grid[line].flatten().tolist()
+        return list(self._ranks_along[axes])
 
     def along(self, *axes: str, purpose: str = "data") -> Communicator:
         """The communicator of `ranks_along(*axes)`. Each `purpose` has a queue of its own."""
