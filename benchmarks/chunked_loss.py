@@ -48,7 +48,9 @@ LOSSES = {
     "capped, smoothed, with z-loss": capped_with_z_loss,
     "distillation": distillation,
     "DPO": preferences,
+    "DPO within 400MiB": preferences,
 }
+BUDGETS = {"DPO within 400MiB": "400MiB"}
 
 
 def thin_peaks(name):
@@ -63,7 +65,9 @@ def thin_peaks(name):
         loss.backward()
         return loss.detach()
 
-    ours = sw.parallelize(model, loss_fn, batch(0), sw.init(device="cpu"))
+    ours = sw.parallelize(
+        model, loss_fn, batch(0), sw.init(device="cpu"), memory_budget=BUDGETS.get(name)
+    )
     steps = {
         "plain": workloads.optimized(plain.parameters(), backward, batch),
         "shardweave": workloads.optimized(model.parameters(), ours, batch),
