@@ -25,7 +25,15 @@ def test_example(name):
 def test_the_demo_answers_nine_in_ten_rightly(tmp_path):
     output = execute(sys.executable, EXAMPLES / "demo.py", tmp_path)
     assert int(re.search(r"(\d+) of 200 answers are right", output)[1]) >= 180
-    assert "441,001   right  four hundred forty-one thousand one" in output
+    # Which few answers are wrong depends on how the processor rounds. The marks must be true.
+    spellings = {
+        "441,001": "four hundred forty-one thousand one",
+        "42,450": "forty-two thousand four hundred fifty",
+        "536,110": "five hundred thirty-six thousand one hundred ten",
+    }
+    for number, spelling in spellings.items():
+        mark, answer = re.search(rf"Spell {number} +(\w+) +(.*)", output).groups()
+        assert mark == ("right" if answer == spelling else "wrong")
     assert len(output.splitlines()) < 30
 
 
