@@ -20,9 +20,10 @@ def chunk_losses(graph: Graph, context: Context) -> None:
     """Run each large head, with its loss and their gradients, in a loop over chunks of tokens."""
     if context.mesh.layout.tensor > 1:
         return
-    if any(head.op not in PRODUCTS for head in _heads(graph, context)):
-        _unbatch_products(graph)
     heads = _heads(graph, context)
+    if any(map(_is_batch_of_one, heads)):
+        _unbatch_products(graph)
+        heads = _heads(graph, context)
     while heads:
         obstacles = _chunk(graph, heads, context)
         for head, why in obstacles.items():
