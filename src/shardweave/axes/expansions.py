@@ -101,25 +101,19 @@ def _positions_along(b: Builder, value: Value, dim: int) -> Value:
     return b.reshape(b.positions(shape[dim], value), [shape[dim], *[1] * (len(shape) - dim - 1)])
 
 
-@_expansion("argmax")
+@_expansion("argmax max.dim")
 def _argmax(b: Builder, node: Node, named: _Named) -> list[Value] | None:
     value = named["self"]
     if named.get("dim") is None or not value.meta.shape:
         return None
     dim = named["dim"] % len(value.meta.shape)
-    is_greatest = b(aten.eq.Tensor, value, b(aten.amax.default, value, [dim], True))
+    greatest = b(aten.amax.default, value, [dim], True)
+    is_greatest = b(aten.eq.Tensor, value, greatest)
     is_found = b(aten.logical_or.default, is_greatest, b(aten.isnan.default, value))
     positions = _positions_along(b, value, dim)
     found = b(aten.where.self, is_found, positions, b.full([], shape_of(value)[dim], positions))
-    return [b(aten.amin.default, found, [dim], named.get("keepdim", False))]
-
-
-@_expansion("max.dim")
-def _max(b: Builder, node: Node, named: _Named) -> list[Value | None] | None:
-    positions, keepdim = _argmax(b, node, named), named.get("keepdim", False)
-    if positions is None:
-        return None
-    return [b(aten.amax.default, named["self"], [named["dim"]], keepdim), *positions]
+    first = b(aten.amin.default, found, [dim], named.get("keepdim", False))
+    return [b.reshape(greatest, shape_of(first)), first] if node.op is aten.max.dim else [first]
 
 
 @_expansion("index.Tensor index_put")
