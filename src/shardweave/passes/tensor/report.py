@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardweave.axes.building import operands_of
@@ -10,6 +10,9 @@ from shardweave.axes.operators import Rules
 from shardweave.ir import Graph, Node
 from shardweave.ir.arithmetic import flops
 from shardweave.state.cuts import Along
+
+# By the name of a parameter or module. Those with no remark keep their like from being merged.
+_Remarks = dict[str, str | None]
 
 
 class Findings(NamedTuple):
@@ -25,29 +28,46 @@ def arithmetic(nodes: Iterable[Node]) -> float:
 
 
 def describe(graph: Graph, cuts: Mapping[str, Along], findings: Findings, rules: Rules) -> None:
-    whole = findings.whole
     graph.note("tensor split", "matrix arithmetic", f"{graph.own_share:.0%} on each rank")
-    parameters: dict[str, str | None] = {name: _how_cut(along) for name, along in cuts.items()}
-    modules: dict[str, str | None] = {}
-    for node in graph.nodes:
-        for parameter in node.parameters():
-            parameters.setdefault(parameter.name, None)
-        if node.task.kind == "F" and (flops(node) or node.opaque):
-            module = _module(node)
-            if not modules.get(module):
-                modules[module] = _why_whole(whole[node], rules) if node in whole else None
-    by_tokens = dict.fromkeys(modules, None) | {
-        _module(node): "by tokens, as its weight stays whole"
-        for node in findings.by_tokens
-        if node.task.kind == "F"
-    }
-    for node in findings.gathering:
-        if node.task.kind == "F" and not modules.get(_module(node)):
-            modules[_module(node)] = f"{node.name} needs all of a split axis, which is gathered"
-    rows = ("tensor split", parameters), ("tensor split", by_tokens), ("runs whole", modules)
-    for heading, remarks in rows:
+    heavy = [node for node in graph.nodes if _is_forward(node) and (flops(node) or node.opaque)]
+    for heading, remarks in [
+        ("tensor split", _cut_parameters(graph, cuts)),
+        ("tensor split", _split_by_tokens(heavy, findings)),
+        ("runs whole", _running_whole(heavy, findings, rules)),
+    ]:
         for name, remark in _across_blocks(remarks):
             graph.note(heading, name, remark)
+
+
+def _cut_parameters(graph: Graph, cuts: Mapping[str, Along]) -> _Remarks:
+    remarks: _Remarks = {name: _how_cut(along) for name, along in cuts.items()}
+    for node in graph.nodes:
+        for parameter in node.parameters():
+            remarks.setdefault(parameter.name, None)
+    return remarks
+
+
+def _split_by_tokens(heavy: Iterable[Node], findings: Findings) -> _Remarks:
+    remarks: _Remarks = dict.fromkeys(map(_module, heavy))
+    for node in filter(_is_forward, findings.by_tokens):
+        remarks[_module(node)] = "by tokens, as its weight stays whole"
+    return remarks
+
+
+def _running_whole(heavy: Sequence[Node], findings: Findings, rules: Rules) -> _Remarks:
+    """The first reason for each module."""
+    remarks: _Remarks = dict.fromkeys(map(_module, heavy))
+    for node in heavy:
+        if node in findings.whole and not remarks[_module(node)]:
+            remarks[_module(node)] = _why_whole(findings.whole[node], rules)
+    for node in filter(_is_forward, findings.gathering):
+        if not remarks.get(_module(node)):
+            remarks[_module(node)] = f"{node.name} needs all of a split axis, which is gathered"
+    return remarks
+
+
+def _is_forward(node: Node) -> bool:
+    return node.task.kind == "F"
 
 
 def _module(node: Node) -> str:
@@ -56,10 +76,11 @@ def _module(node: Node) -> str:
 
 def _how_cut(along: Along) -> str:
     stretches = sum(run.outer for run in along.cut.runs)
-    return f"on dimension {along.dim}" + (f", as {stretches} fused weights" * (stretches > 1))
+    fused = f", as {stretches} fused weights" if stretches > 1 else ""
+    return f"on dimension {along.dim}{fused}"
 
 
-def _across_blocks(remarks: Mapping[str, str | None]) -> Iterator[tuple[str, str]]:
+def _across_blocks(remarks: _Remarks) -> Iterator[tuple[str, str]]:
     """With `*` for the first number in a name, if the remark holds for every such name."""
     alike = defaultdict(list)
     for name in remarks:
