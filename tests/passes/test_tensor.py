@@ -83,6 +83,10 @@ def test_experts_are_split_by_their_hidden_units():
     cuts = cuts_of(twins)
     assert cuts["model.layers.*.mlp.experts.gate_up_proj"] == "on dimension 1, as 2 fused weights"
     assert share_of_arithmetic(twins) <= 0.6
+    # No product runs whole. Only the router's choice of experts does.
+    assert twins.step.plan.workload.notes["runs whole"] == {
+        "model.layers.*.mlp.gate": "topk needs all of a split axis, which is gathered"
+    }
 
 
 @on_ranks(2)
