@@ -85,7 +85,11 @@ def user_line(stack: Sequence[FrameSummary]) -> str:
     return "an unknown line"
 
 
+def divisors_of(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if not number % each]
+
+
 def divisors(number: int, name: str) -> str:
     """The sizes that would work, as in "expert=1, 2 or 4"."""
-    *smaller, largest = (str(size) for size in range(1, number + 1) if number % size == 0)
+    *smaller, largest = map(str, divisors_of(number))
     return f"{name}={', '.join(smaller)} or {largest}" if smaller else f"{name}={largest}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
-from shardweave.errors import UsageError, divisors, suggest
+from shardweave.errors import UsageError, divisors, divisors_of, suggest
 from shardweave.plan.layout import Layout
 from shardweave.plan.workload import LEVELS
 
@@ -74,10 +74,6 @@ class Candidate(NamedTuple):
     microbatches: int
 
 
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if not number % each]
-
-
 def _some(sizes: Sequence[int]) -> list[int]:
     """The least, the greatest, and a few that lie evenly between."""
     last = len(sizes) - 1
@@ -96,11 +92,11 @@ def _splits(job: Job, shape: Shape, node_devices: int) -> Iterator[tuple[int, in
         raise UsageError(f"--expert {asked} does not fit a model with {found}. {remedy}")
     longest = max(job.seq_len // _LONG_STRETCH, job.devices // job.global_batch, 1)
     open_sizes = {
-        "tensor": _some(_divisors(math.gcd(job.devices, node_devices, shape.heads))),
+        "tensor": _some(divisors_of(math.gcd(job.devices, node_devices, shape.heads))),
         "context": _some(
-            [n for n in _divisors(job.devices) if n <= min(longest, job.seq_len / 4)] or [1]
+            [n for n in divisors_of(job.devices) if n <= min(longest, job.seq_len / 4)] or [1]
         ),
-        "expert": _some(_divisors(math.gcd(job.devices, shape.experts))),
+        "expert": _some(divisors_of(math.gcd(job.devices, shape.experts))),
     }
     sizes = ([job.pins[axis]] if axis in job.pins else own for axis, own in open_sizes.items())
     for tensor, context, expert in product(*sizes):
@@ -114,8 +110,8 @@ def _layouts(job: Job, shape: Shape, node_devices: int) -> Iterator[Layout]:
         raise UsageError(f"--pipeline {most_stages} exceeds the model's {shape.layers} layers.")
     for tensor, context, expert in _splits(job, shape, node_devices):
         left = job.devices // (tensor * context * expert)
-        for pipeline in (n for n in _divisors(left) if n <= most_stages):
-            for replicate in _divisors(left // pipeline):
+        for pipeline in (n for n in divisors_of(left) if n <= most_stages):
+            for replicate in divisors_of(left // pipeline):
                 layout = Layout(
                     pipeline=pipeline,
                     replicate=replicate,
@@ -133,7 +129,7 @@ def _microbatch_sizes(job: Job, layout: Layout, rows: int) -> list[int]:
     """Of those that divide a rank's `rows`, the smallest and the largest that is worth trying."""
     if asked := job.pins.get("microbatches"):
         return [math.ceil(rows / asked)] if asked <= rows else []
-    sizes = [size for size in _divisors(rows) if rows // size <= _MOST_MICROBATCHES]
+    sizes = [size for size in divisors_of(rows) if rows // size <= _MOST_MICROBATCHES]
     most = _ENOUGH_TOKENS * layout.size("tensor", "context") // job.seq_len
     # Slots hide behind a second micro-batch, and a pipeline needs two for each rank.
     fewest = 2 * layout.pipeline if layout.pipeline > 1 or layout.split_axes else 1
