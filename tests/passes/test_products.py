@@ -1,4 +1,4 @@
-"""Matrix products by oneDNN give the one-process result, whichever processor runs the tests."""
+"""Other kernels for products give the one-process result, whichever processor runs the tests."""
 
 import contextlib
 from collections import Counter
@@ -9,6 +9,7 @@ import pytest
 import torch
 from ranks import on_ranks
 from reference import Twins, close
+from torch import nn
 
 from shardweave.devices import cpu
 from shardweave.passes import products
@@ -50,6 +51,26 @@ def test_torchs_own_switch_turns_it_off():
     assert count_products(twins.step) == {"aten.addmm": 4, "aten.mm": 4}
 
 
+@pytest.mark.parametrize("compile", [False, True])
+@on_ranks(2)
+def test_narrow_products_are_transposed(compile):
+    def narrowed():
+        return nn.Sequential(
+            nn.Linear(128, 4, bias=False), nn.Linear(4, 128, bias=False), nn.Tanh()
+        )
+
+    torch.manual_seed(0)
+    model, batch = nn.Sequential(narrowed(), narrowed()), models.features(512, width=128)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "_is_amd_with_avx512", lambda: True)
+        twins = Twins(
+            "parallelize", model, models.mean_square, batch, microbatches=2, compile=compile
+        )
+        twins.check()
+    # In each block, the narrow activation and its gradient.
+    assert count_products(twins.step)["shardweave.narrow_mm"] == 4
+
+
 def layouts(rows, columns):
     wide = models.features(rows, width=2 * columns + 1)
     return [
@@ -67,4 +88,5 @@ def test_any_strides(rows, inner, columns):
     for left in layouts(rows, inner):
         for right in layouts(inner, columns):
             close(torch.ops.shardweave.mm(left, right), left @ right)
+            close(torch.ops.shardweave.narrow_mm(left, right), left @ right)
             close(torch.ops.shardweave.addmm(bias, left, right), left @ right + bias)

@@ -57,9 +57,8 @@ def gather(
     bucket = Bucket(communicator, splits, dtypes)
 
     def stack_for(index: int) -> Tensor:
-        return torch.empty(
-            communicator.size, *splits[index].padded, dtype=dtypes[index], device=device
-        )
+        shape = communicator.size, *splits[index].padded
+        return communicator.hardware.empty(shape, dtypes[index])
 
     stacks = {index: stack_for(index) for index in bucket.unpacked}
     pieces = [stack.view(communicator.size, -1) for stack in stacks.values()]

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import os
 import platform
 
@@ -19,6 +20,14 @@ def keep_freed_pages() -> None:
     if (libc := _glibc()) and not any(name.startswith("MALLOC_") for name in os.environ):
         libc.mallopt(_MMAP_THRESHOLD, LARGEST_KEPT)
         libc.mallopt(_TRIM_THRESHOLD, 2**30)
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """A block above `LARGEST_KEPT` is faulted in at each use. This makes the faults far fewer."""
+    if libc := _glibc():
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
+        libc.madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 def return_freed_pages() -> None:

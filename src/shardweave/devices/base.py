@@ -13,6 +13,11 @@ from torch import Tensor
 from shardweave import _torch
 
 
+def transposed_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for which the library is asked with rows and columns exchanged."""
+    return torch.mm(right.t(), left.t()).t().contiguous()
+
+
 class Event(Protocol):
     """A point in a device's queue of work, as `torch.cuda.Event` is."""
 
@@ -91,6 +96,10 @@ class Device(ABC):
 
     # Memory
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """For what has a weight's size, and is made anew in every step."""
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
     @abstractmethod
     def free_bytes(self, ranks_on_host: int) -> int:
         """What this rank can still allocate."""
@@ -147,8 +156,12 @@ class Device(ABC):
         self, total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype
     ) -> Tensor:
         """`total + left @ right`, in place, and in one kernel where the dtypes allow."""
+        shape = len(left), right.shape[1]
+        if self.prefers_transposed(shape, left.dtype):
+            product = transposed_product(left, right)
+            return product.to(dtype) if total is None else total.add_(product)
         if total is None:
-            return torch.mm(left, right).to(dtype)
+            return torch.mm(left, right, out=self.empty(shape, left.dtype)).to(dtype)
         if left.dtype == dtype:
             return total.addmm_(left, right)
         return total.add_(torch.mm(left, right))
@@ -171,6 +184,10 @@ class Device(ABC):
 
     def prefers_onednn(self) -> bool:
         """Whether oneDNN is faster than torch's default for large fp32 matrix products."""
+        return False
+
+    def prefers_transposed(self, shape: Sequence[int], dtype: torch.dtype) -> bool:
+        """Whether `transposed_product` is the faster way to a result of this shape."""
         return False
 
     def prefers_bf16(self) -> bool:

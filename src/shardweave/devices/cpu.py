@@ -20,6 +20,8 @@ from shardweave.devices.base import Device, Event
 
 # Sums of larger made-up values drive exponentials into denormals, on which a CPU is slow.
 _SMALL = 1 / 32
+# On AMD, MKL takes up to ten times as long for so few columns as for so few rows.
+_NARROW = range(2, 16)
 
 
 class HostEvent:
@@ -62,6 +64,12 @@ class Cpu(Device):
 
     def synchronize(self) -> None:
         return None
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        tensor = super().empty(shape, dtype)
+        if tensor.nbytes > allocator.LARGEST_KEPT:
+            allocator.ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
 
     def free_bytes(self, ranks_on_host: int) -> int:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -116,6 +124,11 @@ class Cpu(Device):
         """Torch's MKL has slower code for AMD. No timing decides this, so a run repeats exactly."""
         onednn = torch.backends.mkldnn
         return bool(onednn.is_available() and onednn.enabled and _is_amd_with_avx512())
+
+    def prefers_transposed(self, shape: Sequence[int], dtype: torch.dtype) -> bool:
+        rows, columns = shape
+        is_narrow = columns in _NARROW and rows >= 8 * _NARROW.stop
+        return is_narrow and dtype == torch.float32 and _is_amd_with_avx512()
 
 
 @functools.cache

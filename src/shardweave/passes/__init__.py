@@ -16,6 +16,7 @@ from shardweave.passes import (
     embeddings,
     experts,
     products,
+    scales,
     segments,
     sequences,
     tensor,
@@ -34,12 +35,14 @@ PASSES: list[Pass] = [
     tensor.split_tensors,
     sequences.merge_exchanges,
     chunks.chunk_losses,
+    scales.scale_narrow_operands,
     backward.defer_weight_gradients,
     experts.spread_experts,
     embeddings.exchange_embedding_rows,
     accumulation.accumulate_in_place,
     products.multiply_outer_products,
     products.choose_matmul_library,
+    products.transpose_narrow_products,
     cleanup.remove_dead_code,
 ]
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardweave import _torch
+from shardweave.devices.base import transposed_product
 from shardweave.ir import Graph, Node, aten
 from shardweave.passes.context import Context
 
@@ -16,6 +17,7 @@ _SMALLEST = 2**24
 _library = torch.library.Library("shardweave", "FRAGMENT")
 _library.define("mm(Tensor left, Tensor right) -> Tensor")
 _library.define("addmm(Tensor bias, Tensor left, Tensor right) -> Tensor")
+_library.define("narrow_mm(Tensor left, Tensor right) -> Tensor")
 
 
 def _addmm(bias: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -31,6 +33,8 @@ def _result(*operands: Tensor) -> Tensor:
 
 _library.impl("mm", functools.partial(_addmm, None), "CPU")
 _library.impl("addmm", _addmm, "CPU")
+_library.impl("narrow_mm", transposed_product, "CPU")
+_library.impl("narrow_mm", _result, "Meta")
 _library.impl("mm", _result, "Meta")
 _library.impl("addmm", _result, "Meta")
 _REPLACEMENTS = {
@@ -60,6 +64,15 @@ def choose_matmul_library(graph: Graph, context: Context) -> None:
         for node in graph.nodes:
             if node.op in _REPLACEMENTS and not node.kwargs and _gains(node):
                 node.op = _REPLACEMENTS[node.op]
+
+
+def transpose_narrow_products(graph: Graph, context: Context) -> None:
+    """Compute a product with few columns, as an adapter's, by its transpose where that is faster."""
+    for node in graph.nodes:
+        if node.op is aten.mm.default:
+            result = node.results()[0].meta.concrete()
+            if context.mesh.hardware.prefers_transposed(result.shape, result.dtype):
+                node.op = torch.ops.shardweave.narrow_mm.default
 
 
 def _gains(node: Node) -> bool:
