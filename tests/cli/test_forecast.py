@@ -1,10 +1,13 @@
 """`shardweave plan`: its shortcuts change no forecast, and it keeps to what is pinned."""
 
-from dataclasses import replace
+import json
+from dataclasses import asdict, replace
 
 import models
 import pytest
 
+from shardweave.cli import language
+from shardweave.cli.forecast import forecast
 from shardweave.cli.imagining import ImaginedModel
 from shardweave.errors import UsageError
 from shardweave.plan import ranking, search
@@ -90,7 +93,7 @@ def test_every_axis_is_searched_unless_it_is_pinned():
         ({"tensor": 3}, "Use a multiple of 3 devices"),
         ({"expert": 8}, "4 experts. Use --expert=1, 2 or 4"),
         ({"pipeline": 8}, "exceeds the model's 6 layers"),
-        ({"microbatches": 17}, "Raise --global-batch"),
+        ({"microbatches": 17}, "Raise --global-batch, or use fewer micro-batches"),
     ],
 )
 def test_pins_that_cannot_work_are_refused(pins, message):
@@ -108,3 +111,57 @@ def test_links_leave_the_node_where_their_ranks_do():
         "pipeline": "network",
     }
     assert links["storage"].bandwidth == 2 * links["pipeline"].bandwidth  # Two cards for a ring.
+
+
+def test_context_ranks_take_up_devices_that_the_batch_cannot():
+    found = candidates(Job(7, 3, 2048, 2**36), Shape(layers=6, heads=8, experts=1), 8)
+    assert {each.layout for each in found} == {Layout(context=7)}
+
+
+def test_attention_dropout_stores_no_scores():
+    def costs(dropout):
+        config = models.decoder(2, attention_dropout=dropout)[0].config
+        model = ImaginedModel(config, JOB, DEVICE, bf16=True)
+        assert model.has_attention_dropout == bool(dropout)
+        workload, _ = model.workload(Layout(shard=8), 2)
+        return [(cost.seconds, cost.peak_bytes) for cost in workload.costs["cheap"].values()]
+
+    assert costs(0.1) == costs(0.0)
+
+
+def test_it_says_why_a_real_run_would_differ(tmp_path):
+    config = models.decoder(2, attention_dropout=0.1, max_position_embeddings=16)[0].config
+    config.save_pretrained(tmp_path)
+    job = Job(2, 1, 32, 2**40, {"tensor": 2})
+    options = {"bf16": True, "lora_rank": 0, "as_json": True}
+    remarks = json.loads(forecast(str(tmp_path), CLUSTER, job, html=None, **options))["remarks"]
+    causes = "16 positions", "more than a device's 74.5 GiB", "has dropout"
+    assert all(cause in remark for cause, remark in zip(causes, remarks, strict=True))
+    with pytest.raises(UsageError, match="is a folder"):
+        forecast(str(tmp_path), CLUSTER, job, html=tmp_path, **options)
+
+
+def test_every_fault_of_a_cluster_file_is_named_with_its_unit(tmp_path):
+    wrong = {"memory": "24GB", "bf16_flops": 165, "node_devices": 2.0, "node_latency": 5}
+    values = asdict(CLUSTER) | wrong
+    del values["network_bandwidth"]
+    file = tmp_path / "own.toml"
+    file.write_text("".join(f"{key} = {value!r}\n" for key, value in values.items()))
+    with pytest.raises(UsageError) as caught:
+        Cluster.read(str(file))
+    assert str(caught.value).replace(f"{file}: ", "").splitlines() == [
+        "memory is '24GB'. Give bytes, such as 80e9.",
+        "bf16_flops is 165. Give operations a second, such as 990e12.",
+        "node_devices is 2.0. Give a whole number above 0, such as 8.",
+        "node_latency is 5. Give seconds, such as 5e-6.",
+        "network_bandwidth is missing. Give bytes a second, such as 50e9.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [('\ufeff{"model_type": "llama"}', "BOM"), ('{"a": 1,\n}', "line [12]")]
+)
+def test_a_configuration_that_is_not_json_names_the_cause(text, cause, tmp_path):
+    (tmp_path / "config.json").write_text(text, encoding="utf-8")
+    with pytest.raises(UsageError, match=cause):
+        language.configuration(str(tmp_path))

@@ -18,7 +18,7 @@ from shardweave.plan.cluster import Cluster
 from shardweave.plan.layout import SPLIT_AXES
 from shardweave.plan.layouts import Job, candidates
 from shardweave.plan.ranking import Forecast, ranked
-from shardweave.report.units import duration, size, table
+from shardweave.report.units import counted, duration, size, table
 
 
 def forecast(
@@ -34,6 +34,8 @@ def forecast(
     """The layouts of a job, best first, as a table or as JSON."""
     if html and not html.resolve().parent.is_dir():
         raise UsageError(f"There is no folder {html.parent} for --html. Create it first.")
+    if html and html.is_dir():
+        raise UsageError(f"{html} is a folder. Give --html a file, such as {html / 'plan.html'}.")
     device = cluster.device(bf16, job.devices)
     model = ImaginedModel(language.configuration(name), job, device, bf16=bf16, lora_rank=lora_rank)
     possible = candidates(job, model.shape, cluster.node_devices)
@@ -50,14 +52,36 @@ def forecast(
     if nodes == 1:  # Otherwise a launcher starts them.
         flags += ["--ranks", str(job.devices)]
     parameters = sum(parameter.numel() for parameter in model.whole.parameters())
+    remarks = _remarks(model, cluster, job, found)
     if as_json:
         facts = {"simulated": True, "cluster": cluster.name, "parameters": parameters, **vars(job)}
-        return json.dumps({**facts, "layouts": rows, "train_flags": flags}, indent=2)
-    title = f"{parameters:,} parameters on {job.devices} × {cluster.name}, {size(job.budget)} each."
-    title += " Simulated:"
-    where = f"{job.devices} ranks ({nodes} {'nodes' if nodes > 1 else 'node'})"
+        results = {"layouts": rows, "train_flags": flags, "remarks": remarks}
+        return json.dumps(facts | results, indent=2)
+    title = f"{parameters:,} parameters on {job.devices} × {cluster.name}, "
+    title += f"with a budget of {size(job.budget)} each. Simulated:"
+    where = f"{counted(job.devices, 'rank')} ({counted(nodes, 'node')})"
     advice = f"For the best, run this on {where}:\n  shardweave train {shlex.join(flags)}"
-    return f"{title}\n\n{_table(rows)}\n\n{advice}"
+    return "\n\n".join([title, _table(rows), *remarks, advice])
+
+
+def _remarks(model: ImaginedModel, cluster: Cluster, job: Job, found: list[Forecast]) -> list[str]:
+    """Why a real run would not go as forecast."""
+    remarks = []
+    longest = getattr(model.whole.config, "max_position_embeddings", None)
+    if longest and job.seq_len > longest:
+        remarks.append(
+            f"The model has {longest} positions, so train will refuse --seq-len {job.seq_len}. "
+            "Lower it, or extend the model."
+        )
+    if job.budget > cluster.memory:
+        remarks.append(f"The budget is more than a device's {size(cluster.memory)}. Lower it.")
+    is_split = any(each.plan.machine.layout.size("tensor", "context") > 1 for each in found)
+    if is_split and model.has_attention_dropout:
+        remarks.append(
+            "On GPUs, tensor and context ranks do not split attention that has dropout. The "
+            "figures for those layouts hold once you set it to 0 in the model's configuration."
+        )
+    return remarks
 
 
 def _train_flags(name: str, job: Job, best: Forecast, bf16: bool, lora_rank: int) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from shardweave import devices
 from shardweave.capture.batches import Microbatch
@@ -47,6 +48,21 @@ class _ImaginedMesh(ParallelMesh):
         return True
 
 
+class _FusedDropout(TorchFunctionMode):
+    """A GPU drops attention's scores inside its fused kernel, where a CPU would store them all."""
+
+    was_asked_for = False
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is nn.functional.scaled_dot_product_attention and kwargs.get("dropout_p"):
+            self.was_asked_for = True
+            kwargs = kwargs | {"dropout_p": 0.0}
+        return function(*args, **kwargs)
+
+
 class _Captured(NamedTuple):
     sharding: Sharding
     path: Path
@@ -67,7 +83,7 @@ class ImaginedModel:
                 f"{_MOST_LAYERS}."
             )
         text.use_cache = True  # Or it builds a mask, which a real run would drop.
-        self._job, self._device = job, device
+        self._job, self._device, self._dropout = job, device, _FusedDropout()
         self._precision = Precision(torch.bfloat16) if bf16 else None
         base = language.on_meta(config)
         self.whole = language.with_adapters(base, None, lora_rank) if lora_rank else base
@@ -82,6 +98,10 @@ class ImaginedModel:
         is_mixed = getattr(text, "is_heterogeneous", False)
         heads = 1 if is_mixed else getattr(text, "num_attention_heads", 1)
         self.shape = Shape(text.num_hidden_layers, heads, self._captured(1, 1, 1, 1).experts)
+
+    @property
+    def has_attention_dropout(self) -> bool:
+        return self._dropout.was_asked_for
 
     def _can_be_shortened(self) -> bool:
         """It must run without its last layers, and each of the others must be one segment."""
@@ -133,7 +153,8 @@ class ImaginedModel:
         target = CaptureTarget(sharding, language.loss, boundaries)
         example = Microbatch(torch.zeros(rows, job.seq_len, dtype=torch.long), 1.0)
         known = Context(mesh, rows * job.seq_len, job.budget, is_forecast=True)
-        (call,) = Graphs(sharding, known, is_imagined=True).resolve(target, [example], True)
+        with self._dropout:
+            (call,) = Graphs(sharding, known, is_imagined=True).resolve(target, [example], True)
         sharding.cut_parameters(known.cuts.by_name or {})
         for parameter in sharding.parameters:
             parameter.has_experts = parameter.name in (known.cuts.experts or ())

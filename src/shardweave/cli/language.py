@@ -61,6 +61,10 @@ def configuration(name: str | None) -> PreTrainedConfig:
             name, trust_remote_code=False
         )
     except Exception as error:  # The hub, the network and the parser each have their own kinds.
+        if isinstance(cause := error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+            raise UsageError(
+                f"The configuration of {name!r} must be plain JSON in UTF-8: {cause}."
+            ) from error
         reason = str(error).strip().splitlines()[0]
         raise UsageError(
             f"Cannot open the model {name!r} as a folder or as a hub name: {reason}"

@@ -3,6 +3,7 @@
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from statistics import NormalDist
+from typing import Any, NamedTuple
 
 from shardweave.errors import UsageError, suggest
 from shardweave.plan.layout import AXES, Layout
@@ -13,6 +14,40 @@ _PRESETS = Path(__file__).with_name("clusters")
 _TILE_VALUES = 128 * 128  # Of a product's result, what one processor computes at a time.
 _COLLECTIVE_PROCESSORS = 16  # Those that NCCL's kernel takes from the compute beside it.
 _SPEED_SPREAD = 0.02  # The standard deviation among devices that run at their power limit.
+
+
+class _Quantity(NamedTuple):
+    """The limits are wide. They are there to catch a figure in GB, TFLOP/s or microseconds."""
+
+    wanted: str
+    least: float
+    most: float = 1e30
+    types: tuple[type, ...] = (int, float)
+
+    def allows(self, value: Any) -> bool:
+        return type(value) in self.types and self.least <= value <= self.most
+
+
+_BANDWIDTH = _Quantity("bytes a second, such as 50e9", 1e6)
+_FLOPS = _Quantity("operations a second, such as 990e12", 1e7)
+_LATENCY = _Quantity("seconds, such as 5e-6", 1e-30, 0.5)
+_SHARE = _Quantity("a number above 0 and up to 1", 1e-30, 1)
+_COUNT = _Quantity("a whole number above 0, such as 8", 1, types=(int,))
+_QUANTITIES = {
+    "memory": _Quantity("bytes, such as 80e9", 1e6),
+    "memory_bandwidth": _BANDWIDTH,
+    "bf16_flops": _FLOPS,
+    "fp32_flops": _FLOPS,
+    "node_devices": _COUNT,
+    "node_bandwidth": _BANDWIDTH,
+    "node_latency": _LATENCY,
+    "network_bandwidth": _BANDWIDTH,
+    "network_latency": _LATENCY,
+    "compute_efficiency": _SHARE,
+    "bandwidth_efficiency": _SHARE,
+    "attention_share": _SHARE,
+    "processors": _COUNT,
+}
 
 
 @dataclass(frozen=True)
@@ -47,11 +82,15 @@ class Cluster:
             raise UsageError(
                 f"There is no cluster preset or file {source!r}. {suggest(source, presets)}"
             )
-        known = [field.name for field in fields(cls)]
-        values = {"name": path.stem, **read_settings(path, known)}
-        for field in fields(cls):
-            if field.name != "name" and (field.name in values or field.default is MISSING):
-                _check_number(path, field.name, values.get(field.name))
+        defaults = {each.name: each.default for each in fields(cls) if each.default is not MISSING}
+        values = {"name": path.stem, **defaults, **read_settings(path, ["name", *_QUANTITIES])}
+        faults = [
+            f"{key} is {repr(values[key]) if key in values else 'missing'}. Give {quantity.wanted}."
+            for key, quantity in _QUANTITIES.items()
+            if not quantity.allows(values.get(key))
+        ]
+        if faults:
+            raise UsageError("\n".join(f"{path}: {fault}" for fault in faults))
         return cls(**values)
 
     def peak_flops(self, bf16: bool) -> float:
@@ -108,16 +147,3 @@ class Cluster:
             return self._link(self.node_latency, self.node_bandwidth, "node")
         bandwidth = min(self.node_bandwidth, self.network_bandwidth / remote_share)
         return self._link(self.network_latency, bandwidth, "network")
-
-
-def _check_number(path: Path, key: str, value: object) -> None:
-    is_share = key.endswith(("efficiency", "share"))
-    most = 1 if is_share else 1e30
-    is_number = type(value) is int or (
-        type(value) is float and key not in ("node_devices", "processors")
-    )
-    if is_number and isinstance(value, int | float) and 0 < value <= most:
-        return
-    found = "missing" if value is None else repr(value)
-    wanted = "a number above 0 and up to 1" if is_share else "a number above 0"
-    raise UsageError(f"{path}: {key} is {found}. Set it to {wanted}.")

@@ -83,14 +83,17 @@ def _some(sizes: Sequence[int]) -> list[int]:
 def _splits(job: Job, shape: Shape, node_devices: int) -> Iterator[tuple[int, int, int]]:
     """Sizes of the tensor, context and expert axes."""
     if shape.experts % (asked := job.pins.get("expert", 1)):
+        if shape.experts == 1:
+            raise UsageError(
+                "The model has no fused experts, or --lora-rank adapts them. Leave out --expert."
+            )
         remedy = f"Use {divisors(math.gcd(shape.experts, job.devices), '--expert')}."
-        found = (
-            f"{shape.experts} experts"
-            if shape.experts > 1
-            else "no fused experts that are free of adapters"
+        raise UsageError(
+            f"--expert {asked} does not fit a model with {shape.experts} experts. {remedy}"
         )
-        raise UsageError(f"--expert {asked} does not fit a model with {found}. {remedy}")
-    longest = max(job.seq_len // _LONG_STRETCH, job.devices // job.global_batch, 1)
+    # With so many ranks to a sequence, the batch is enough for all devices.
+    filling = next(n for n in divisors_of(job.devices) if n * job.global_batch >= job.devices)
+    longest = max(job.seq_len // _LONG_STRETCH, filling)
     open_sizes = {
         "tensor": _some(divisors_of(math.gcd(job.devices, node_devices, shape.heads))),
         "context": _some(
@@ -106,7 +109,7 @@ def _splits(job: Job, shape: Shape, node_devices: int) -> Iterator[tuple[int, in
 
 def _layouts(job: Job, shape: Shape, node_devices: int) -> Iterator[Layout]:
     most_stages = job.pins.get("pipeline", min(_MOST_STAGES, max(1, shape.layers // 2)))
-    if most_stages > shape.layers:
+    if most_stages > max(1, shape.layers):
         raise UsageError(f"--pipeline {most_stages} exceeds the model's {shape.layers} layers.")
     for tensor, context, expert in _splits(job, shape, node_devices):
         left = job.devices // (tensor * context * expert)
@@ -145,8 +148,9 @@ def candidates(job: Job, shape: Shape, node_devices: int) -> list[Candidate]:
             found.append(Candidate(layout, size, job.pins.get("microbatches", rows // size)))
     if not found:
         asked = f" with {job.pinned}" if job.pins else ""
+        fewer = "micro-batches" if job.pins.get("microbatches", 1) > 1 else "devices"
         raise UsageError(
             f"No layout of {job.devices} devices{asked} gives every micro-batch a sequence of the "
-            f"{job.global_batch} in a batch. Raise --global-batch, or use fewer devices."
+            f"{job.global_batch} in a batch. Raise --global-batch, or use fewer {fewer}."
         )
     return found
