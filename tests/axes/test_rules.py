@@ -105,10 +105,19 @@ def splittings(rule, ranks, chance):
 
 
 @by_family
+def test_split_and_recombined_equals_whole(family):
+    check_splittings(family, (4, 6, 5), ranks=2, seed=0)
+
+
+@pytest.mark.exhaustive
+@by_family
 @settings(max_examples=3)
 @given(sizes=SIZES, ranks=st.integers(2, 4), seed=st.integers(0, 99))
-@example(sizes=(4, 6, 5), ranks=2, seed=0)
-def test_split_and_recombined_equals_whole(family, sizes, ranks, seed):
+def test_the_same_at_other_sizes(family, sizes, ranks, seed):
+    check_splittings(family, sizes, ranks, seed)
+
+
+def check_splittings(family, sizes, ranks, seed):
     bench, chance = Bench(), random.Random(seed)
     for call in calls(family, sizes):
         node = bench.node(*call)

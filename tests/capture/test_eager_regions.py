@@ -308,6 +308,7 @@ class Scan(nn.Module):
         return torch.stack(states, 1)
 
 
+@pytest.mark.exhaustive_unless(pipeline=2)
 @pytest.mark.parametrize("pipeline", [1, 2])
 @on_ranks(2)
 def test_a_loop_over_a_length_that_keeps_changing(pipeline):

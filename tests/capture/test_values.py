@@ -38,6 +38,8 @@ def aligns(model, ids):
     return functional.ctc_loss(model(ids).log_softmax(-1).transpose(0, 1), ids, lengths, targets)
 
 
+@pytest.mark.exhaustive_unless(pipeline=1)
+@pytest.mark.exhaustive_unless(loss_fn=branches)
 @pytest.mark.parametrize("pipeline", [1, 2])
 @pytest.mark.parametrize("loss_fn", [branches, slices, selects, counts, aligns])
 @on_ranks(2)

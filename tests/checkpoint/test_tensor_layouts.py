@@ -77,6 +77,7 @@ def test_each_rank_reads_its_stretches_of_a_weight_file(tmp_path):
     close(sw.full_state_dict(model), dict(expected), **EXACTLY)
 
 
+@pytest.mark.exhaustive
 @on_ranks(4)
 def test_a_checkpoint_passes_through_context_and_expert_layouts(tmp_path):
     """Each loads what the one before has saved, and trains on as one process does."""

@@ -185,6 +185,7 @@ MODELS = {
 }
 
 
+@pytest.mark.exhaustive_unless(name=[name for name in MODELS if name != "mamba"])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_loss_is_that_of_each_conversation_alone(tmp_path, name):
     torch.manual_seed(0)

@@ -25,7 +25,7 @@ def imagined(family, layers, **options):
     return ImaginedModel(family(layers)[0].config, JOB, DEVICE, bf16=True, **options)
 
 
-@pytest.mark.exhaustive_unless(family=models.deepseek)
+@pytest.mark.exhaustive_unless(family=models.decoder)
 @pytest.mark.parametrize(
     ("family", "layout", "lora_rank"),
     [

@@ -68,6 +68,8 @@ def test_an_exception_is_reported_with_stage_and_micro_batch():
         assert "F of layers.2 (stage 2, micro-batch 0)" in error
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict", mode="parallelize")
+@pytest.mark.exhaustive_unless(both_backends="gloo", mode="shard")
 @both_ways
 def test_a_stall_is_reported_with_its_place(mode):
     for error in errors_of(2, break_rank, mode=mode, victim=1, fault="stall"):

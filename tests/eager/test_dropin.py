@@ -155,6 +155,8 @@ def test_a_buffer_that_nothing_rebuilds_is_named(mode):
     assert type(model) is Stack
 
 
+@pytest.mark.exhaustive_unless(mode="shard")
+@pytest.mark.exhaustive_unless(pipeline=3)
 @pytest.mark.parametrize(
     ("mode", "pipeline"), [("shard", 1), ("parallelize", 1), ("parallelize", 3)]
 )

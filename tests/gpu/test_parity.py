@@ -45,7 +45,7 @@ def test_sharded_and_hybrid(mode, layout):
     close(sw.clip_grad_norm_(model, 0.1), expected)
 
 
-@pytest.mark.exhaustive_unless(layout=[(2, 2), (4, 1)])
+@pytest.mark.exhaustive_unless(layout=(2, 2), schedule="zbv")
 @pytest.mark.parametrize(
     ("layout", "schedule"),
     [((2, 1), "zbv"), ((2, 2), "zbv"), ((4, 1), "zbv"), ((2, 2), "1f1b")],

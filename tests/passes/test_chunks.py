@@ -204,7 +204,7 @@ def test_heads_stay_on_their_stages():
     close(twins.step.evaluate(twins.batch), expected)
 
 
-@pytest.mark.exhaustive_unless(compile=False)
+@pytest.mark.exhaustive_unless(both_backends="gloo", compile=False)
 @pytest.mark.usefixtures("both_backends")
 @pytest.mark.parametrize("compile", [False, True])
 @on_ranks(2)

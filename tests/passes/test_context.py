@@ -118,6 +118,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.exhaustive_unless(kind=["causal", "packed"])
 @pytest.mark.parametrize("kind", ["causal", "one head of keys", "padded", "packed", "sliding"])
 @on_ranks(2)
 def test_no_rank_has_more_of_a_mask_than_its_own_rows(kind):
@@ -259,7 +260,7 @@ LAYOUTS = [
 
 
 @pytest.mark.exhaustive_unless(both_backends="gloo", layout=LAYOUTS[0], heads=1)
-@pytest.mark.exhaustive_unless(both_backends="strict", layout=LAYOUTS[2])
+@pytest.mark.exhaustive_unless(both_backends="strict", layout=LAYOUTS[2], heads=4)
 @pytest.mark.usefixtures("both_backends")
 @pytest.mark.parametrize("heads", [1, 4])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
@@ -267,6 +268,9 @@ LAYOUTS = [
 def test_with_other_axes_recomputation_and_clipping(layout, heads):
     sizes = {axis: size for axis, size in layout.items() if axis != "schedule"}
     options = {"schedule": layout.get("schedule", "auto"), "microbatches": 2, "recompute": "full"}
+    if "pipeline" in sizes:  # By hand, as cuts by measured time would make the shares uneven.
+        cuts = (1, 2, 3) if layout["schedule"] == "zbv" else (2,)
+        options["split_points"] = [f"model.layers.{index}" for index in cuts]
     model = decoder(4 if "pipeline" in sizes else 2, num_key_value_heads=heads)[0]
     twins = twins_of(model, text(4), layout={"context": 2, **sizes}, **options)
     twins.check()

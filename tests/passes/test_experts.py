@@ -29,7 +29,7 @@ def expert_groups(twins):
     return [group for group in groups if group.parameters[0].endswith("experts.gate_up_proj")]
 
 
-@pytest.mark.exhaustive_unless(both_backends="gloo")
+@pytest.mark.exhaustive_unless(both_backends="gloo", family=models.deepseek)
 @pytest.mark.exhaustive_unless(both_backends="strict", family=models.gpt_oss)
 @pytest.mark.usefixtures("both_backends")
 @pytest.mark.parametrize("family", models.MIXTURES)
@@ -159,9 +159,7 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.exhaustive_unless(
-    both_backends="gloo", layout=[LAYOUTS[4], LAYOUTS[5]], family=experts
-)
+@pytest.mark.exhaustive_unless(both_backends="gloo", layout=LAYOUTS[4], family=experts)
 @pytest.mark.exhaustive_unless(both_backends="strict", layout=LAYOUTS[1], family=experts)
 @pytest.mark.usefixtures("both_backends")
 @pytest.mark.parametrize("family", [experts, models.gpt_oss])

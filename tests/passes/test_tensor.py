@@ -134,7 +134,6 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.exhaustive_unless(both_backends="gloo", layout=LAYOUTS[0])
 @pytest.mark.exhaustive_unless(both_backends="strict", layout={"pipeline": 2, "schedule": "zbv"})
 @pytest.mark.usefixtures("both_backends")
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)

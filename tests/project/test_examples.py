@@ -7,13 +7,14 @@ from commands import EXAMPLES, environment, example_learns, execute, metrics
 from ranks import free_port
 
 
+@pytest.mark.exhaustive_unless(name=["own_loop.py", "zbv_pipeline.py"])
 @pytest.mark.parametrize(
     "name",
     [
         "own_loop.py",
         "tensor_parallel.py",
-        pytest.param("long_sequences.py", marks=pytest.mark.exhaustive),
-        pytest.param("mixture_of_experts.py", marks=pytest.mark.exhaustive),
+        "long_sequences.py",
+        "mixture_of_experts.py",
         "zbv_pipeline.py",
         "compile_backend.py",
         "classifier.py",
@@ -24,6 +25,7 @@ def test_example(name):
     assert example_learns(name)
 
 
+@pytest.mark.exhaustive
 def test_the_demo_answers_nine_in_ten_rightly(tmp_path):
     output = execute(sys.executable, EXAMPLES / "demo.py", tmp_path)
     assert int(re.search(r"(\d+) of 200 answers are right", output)[1]) >= 180
@@ -39,11 +41,13 @@ def test_the_demo_answers_nine_in_ten_rightly(tmp_path):
     assert len(output.splitlines()) < 30
 
 
+@pytest.mark.exhaustive
 def test_lora(tmp_path):
     assert example_learns("lora.py", tmp_path)
     assert (tmp_path / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.exhaustive_unless(name=["hf_trainer.py", "lightning_module.py"])
 @pytest.mark.parametrize(
     ("name", "ranks", "saved"),
     [

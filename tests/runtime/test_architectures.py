@@ -6,6 +6,7 @@ from architectures.comparison import Verdict, judge
 from ranks import on_ranks
 
 
+@pytest.mark.exhaustive_unless(name=["llava", "wav2vec2", "jetmoe"])
 @pytest.mark.parametrize(
     ("name", "layout", "verdict"),
     [

@@ -1,6 +1,6 @@
 """Draws a model, a layout and what a user does next, and compares with one process after each action.
 
-`SHARDWEAVE_SEEDS=100-400 pytest tests/test_differential.py` tries more seeds than the usual few.
+`SHARDWEAVE_SEEDS=100-400 pytest tests/runtime/test_differential.py` tries more seeds than the usual few.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from torch.nn import functional
 
 import shardweave as sw
 
-FIRST, END = map(int, os.environ.get("SHARDWEAVE_SEEDS", "0-11").split("-"))
+FIRST, END = map(int, os.environ.get("SHARDWEAVE_SEEDS", "0-16").split("-"))
 ACTIONS_EACH = 12
 # In fp64 a slip shows long before rounding does. Only the loss comes back in fp32.
 TOLERANCES = {"rtol": 1e-7, "atol": 1e-9}
@@ -278,6 +278,7 @@ def _play(seed, layout):
             raise
 
 
+@pytest.mark.exhaustive_unless(seed=[0, 2, 3, 5, 8])
 @pytest.mark.parametrize("seed", range(FIRST, END))
 def test_any_sequence_of_actions_gives_the_one_process_result(seed, monkeypatch):
     layout = LAYOUTS[seed % len(LAYOUTS)]

@@ -80,6 +80,7 @@ class Reusing(Stack):
         return self.shared(self.layers[3](x) + early)
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @pytest.mark.parametrize(("stages", "schedule"), [(4, "1f1b"), (2, "zbv"), (2, "interleaved")])
 @on_ranks(4)
 def test_reused_matrices_and_skip_connections(stages, schedule):
@@ -147,6 +148,7 @@ def test_one_batch_in_several_calls():
         twins.check_gradients()
 
 
+@pytest.mark.exhaustive_unless(both_backends="strict")
 @on_ranks(2)
 def test_changing_lengths_a_short_last_batch_and_evaluation():
     twins = piped(Language(4), next_token, tokens(8), microbatches=4)
@@ -195,8 +197,7 @@ def test_every_stage_gets_the_odd_things_in_its_micro_batch():
     twins.check(batch(0.2))
 
 
-@pytest.mark.exhaustive_unless(both_backends="strict")
-@pytest.mark.exhaustive_unless(schedule=["1f1b", "zbv"])
+@pytest.mark.exhaustive_unless(both_backends="strict", schedule=["1f1b", "zbv", "auto"])
 @pytest.mark.parametrize("schedule", [*NAMES, "auto"])
 @on_ranks(4)
 def test_few_micro_batches_on_four_ranks(schedule):
