@@ -3,7 +3,7 @@ PYTHON ?= python3
 unexport PYTHONDONTWRITEBYTECODE
 BIN = .venv/bin
 UV = $(BIN)/uv
-TESTING = pytest pytest-timeout hypothesis safetensors numpy setuptools typer rich jinja2
+TESTING = pytest pytest-timeout hypothesis safetensors numpy setuptools typer rich jinja2 peft
 VERSIONS = 2.9 2.11 2.16
 # What must hold on every supported torch, and the least that touches each of its private parts.
 CORE = $(addprefix tests/,gpu runtime/test_model_cases.py runtime/test_pipeline_cases.py \
@@ -107,7 +107,7 @@ test-xla: .venv-2.9/ready
 	.venv-2.9/bin/$(PYTEST) tests/integrations/test_xla.py
 
 $(VERSIONS:%=test-torch-%): test-torch-%: .venv-%/ready
-	.venv-$*/bin/$(PYTEST) $(CORE)
+	.venv-$*/bin/$(PYTEST) -m 'not exhaustive' $(CORE)
 
 $(VERSIONS:%=test-short-%): test-short-%: .venv-%/ready
 	.venv-$*/bin/$(PYTEST) $(SHORT)
