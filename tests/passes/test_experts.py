@@ -5,6 +5,7 @@ import math
 import models
 import pytest
 import torch
+import transformers
 from models import experts, own_loss, tokens
 from ranks import on_ranks
 from reference import Twins, close, notes_of, sgd
@@ -12,6 +13,8 @@ from torch import nn
 
 import shardweave as sw
 from shardweave.errors import RankError, UsageError
+
+IS_TRANSFORMERS_5_17 = transformers.__version__.startswith("5.17.")
 
 
 def text(rows, length=7, seed=0):
@@ -49,6 +52,7 @@ def test_experts_stay_and_tokens_travel(family):
     close(twins.step.evaluate(own), own_loss(twins.reference, text(4)).detach())
 
 
+@pytest.mark.skipif(IS_TRANSFORMERS_5_17, reason="its router loss uses bincount, so runs eagerly")
 @pytest.mark.exhaustive_unless(family=models.qwen_experts)
 @pytest.mark.parametrize("family", [experts, models.qwen_experts, models.gpt_oss])
 @on_ranks(2)
@@ -83,7 +87,9 @@ def test_the_budget_counts_the_worst_imbalance():
         each.nbytes for each in costs[dispatch.after(1)].inputs if each.producer == dispatch
     )
     all_rows, row_bytes = 4 * 7 * 2, 16 * 4
-    assert (arrived, costs[dispatch].payload_bytes) == (all_rows * row_bytes, arrived // 2)
+    flag_bytes = 1 if IS_TRANSFORMERS_5_17 else 0  # It masks rows, so a flag travels with each.
+    assert arrived == all_rows * row_bytes
+    assert costs[dispatch].payload_bytes == all_rows * (row_bytes + flag_bytes) // 2
 
 
 @pytest.mark.exhaustive_unless(compile=False, recompute="full")
