@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import weakref
 from unittest import mock
 
 import losses
+import models
 import pytest
 import torch
 from losses import VOCABULARY, Pair, scored
@@ -15,6 +17,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardweave as sw
+from shardweave.ir.sized import SizedKernel
 from shardweave.passes import chunks
 from shardweave.plan import chunks as sizes
 
@@ -239,3 +242,22 @@ def test_bf16_is_as_near_to_fp32_as_without_chunks():
     wanted = exact.student.head.weight.grad
     ours = (model.student.head.weight.grad.full_tensor() - wanted).norm()
     assert 0 < ours < 1.2 * (half.student.head.weight.grad - wanted).norm()
+
+
+@on_ranks(2)
+def test_a_chunks_results_are_freed_before_the_next_one_runs():
+    run, made, held = SizedKernel.__call__, [], []
+
+    def watched(kernel, size, inputs):
+        held.append(sum(each() is not None for each in made))
+        results = run(kernel, size, inputs)
+        made[:] = map(weakref.ref, results)
+        return results
+
+    torch.manual_seed(0)
+    model, ids = models.Language(1, vocabulary=2**14), models.tokens(2, length=300)
+    step = sw.parallelize(model, models.next_token, ids, sw.init(device="cpu"), compile=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SizedKernel, "__call__", watched)
+        step(ids)
+    assert len(held) > 1 and not any(held)

@@ -77,6 +77,7 @@ class Loop(Opaque):
             inputs = [*(tensor[chunk].contiguous() for tensor in rows), *constants]
             results = self._kernel(len(inputs[0]), inputs)
             self._add(totals, results, chunk, count, has_gaps=scored is not None)
+            del results  # Or two chunks' gradients would be held at once.
         return totals
 
     def _chunks(self, scored: Tensor | None, count: int) -> Iterator[slice | Tensor]:
