@@ -17,6 +17,11 @@ def layer_kinds(config: PreTrainedConfig) -> list[str]:
     return getattr(config, "layer_types", None) or ["full_attention"] * layers
 
 
+def longest_sequence(config: PreTrainedConfig) -> int | None:
+    """The most tokens in a row that `train` accepts, if the model sets a limit."""
+    return getattr(config, "max_position_embeddings", None)
+
+
 def short_rope_limit(config: PreTrainedConfig) -> int | None:
     """LongRoPE switches to other frequencies for a whole batch, once a position is past this."""
     rope = getattr(config, "rope_parameters", None) or {}

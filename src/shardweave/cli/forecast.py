@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from shardweave.cli import language
+from shardweave.cli import architectures, language
 from shardweave.cli.imagining import ImaginedModel
 from shardweave.cli.utilisation import work_of
 from shardweave.errors import UsageError
@@ -67,7 +67,7 @@ def forecast(
 def _remarks(model: ImaginedModel, cluster: Cluster, job: Job, found: list[Forecast]) -> list[str]:
     """Why a real run would not go as forecast."""
     remarks = []
-    longest = getattr(model.whole.config, "max_position_embeddings", None)
+    longest = architectures.longest_sequence(model.whole.config)
     if longest and job.seq_len > longest:
         remarks.append(
             f"The model has {longest} positions, so train will refuse --seq-len {job.seq_len}. "

@@ -131,7 +131,7 @@ class _Preparation:
 
     def _seq_len(self) -> int:
         given = self.settings.seq_len
-        longest = getattr(self.config, "max_position_embeddings", None)
+        longest = architectures.longest_sequence(self.config)
         if given is None:
             default = _CHAT_SEQ_LEN if self.is_chat else _TEXT_SEQ_LEN
             return min(default, longest or default)
