@@ -1,10 +1,13 @@
 """Small models of each family. A builder returns (model, loss_fn, batch_of(rows, seed))."""
 
+from importlib import metadata
+
 import torch
 from torch import nn
 from torch.nn import functional
 
 VOCABULARY = 37
+IS_TRANSFORMERS_5_17 = metadata.version("transformers").startswith("5.17.")
 
 
 def draw(seed):

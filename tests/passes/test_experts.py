@@ -5,16 +5,13 @@ import math
 import models
 import pytest
 import torch
-import transformers
-from models import experts, own_loss, tokens
+from models import IS_TRANSFORMERS_5_17, experts, own_loss, tokens
 from ranks import on_ranks
 from reference import Twins, close, notes_of, sgd
 from torch import nn
 
 import shardweave as sw
 from shardweave.errors import RankError, UsageError
-
-IS_TRANSFORMERS_5_17 = transformers.__version__.startswith("5.17.")
 
 
 def text(rows, length=7, seed=0):

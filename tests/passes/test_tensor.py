@@ -77,11 +77,10 @@ def test_experts_are_split_by_their_hidden_units():
     assert cuts["model.layers.*.mlp.experts.gate_up_proj"] == "on dimension 1, as 2 fused weights"
     assert share_of_arithmetic(twins) <= 0.6
     # No product runs whole. Only the router's choice of experts does.
-    remarks = dict(twins.step.plan.workload.notes["runs whole"])
-    remarks.pop("model.rotary_emb", None)  # Some releases of transformers make angles by a product.
-    assert remarks == {
-        "model.layers.*.mlp.gate": "topk needs all of a split axis, which is gathered"
-    }
+    expected = {"model.layers.*.mlp.gate": "topk needs all of a split axis, which is gathered"}
+    if models.IS_TRANSFORMERS_5_17:  # It makes rotary angles by a product.
+        expected["model.rotary_emb"] = "no operand of bmm is split"
+    assert twins.step.plan.workload.notes["runs whole"] == expected
 
 
 @on_ranks(2)

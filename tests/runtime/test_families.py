@@ -51,10 +51,10 @@ def test_ddp_and_hsdp(mode, reshard, layout):
     twins.train(sgd)
 
 
+# tests/gpu has the decoder in the other layouts.
 @pytest.mark.exhaustive_unless(family=models.decoder, layout=(3, 1, 1))
 @pytest.mark.exhaustive_unless(family=models.encoder_decoder, layout=(2, 1, 1))
 @pytest.mark.exhaustive_unless(family=models.vision, layout=(2, 1, 2))
-# tests/gpu has the decoder in the other layouts.
 @pytest.mark.parametrize("layout", [(2, 1, 1), (3, 1, 1), (4, 1, 1), (2, 1, 2)], ids=str)
 @pytest.mark.parametrize("family", [models.decoder, models.encoder_decoder, models.vision])
 @on_ranks(ranks_of)
